@@ -93,20 +93,63 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 		}
 		own.stopListening = gate.Close
 	}
-	roster, built, err := own.post.Run(ctx, muster.Plan{
-		Excluded: slices.Clone(excluded), Patience: patience, Call: c.callSurvivor, Build: c.buildSuccessor,
+	built := candidates{}
+	defer built.close()
+	roster, err := own.post.Run(ctx, muster.Plan{
+		Excluded: slices.Clone(excluded), Patience: patience, Call: c.callSurvivor, Superseded: c.superseded,
+		Build: func(ctx context.Context, roster muster.Roster, share muster.Share) error {
+			next, err := c.buildSuccessor(ctx, roster, share)
+			if err == nil {
+				built[roster.Nonce] = next
+			}
+			return err
+		},
 	})
 	if err != nil {
 		return backends.Shrunk{}, err
 	}
-	next := built.(*communicator)
-	s.shrunk, own.awaitsLatecomer = true, roster.Missing
-	for _, st := range s.stations {
-		if st == own || st.awaitsLatecomer {
+	return backends.Shrunk{Communicator: c.handOver(roster, built), Members: roster.Members, Name: roster.Nonce}, nil
+}
+
+// candidates are the successors that one Shrink has built, by their rosters' nonces.
+type candidates map[string]*communicator
+
+func (built candidates) close() {
+	for _, c := range built {
+		_ = c.Close() // it was never used, so nothing can be lost
+	}
+}
+
+// handOver takes the verdict's successor out of built, and sees to it that no other clique goes on.
+func (c *communicator) handOver(verdict muster.Roster, built candidates) *communicator {
+	next, s := built[verdict.Nonce], &c.succession
+	delete(built, verdict.Nonce)
+	s.shrunk = true
+	c.supersede()
+	stations := slices.Clone(s.stations)
+	for _, dropped := range built {
+		dropped.supersede()
+		dropped.succession.stations[0].post.Drop()
+		stations = append(stations, dropped.succession.stations[0])
+	}
+	for i, st := range stations {
+		// A rank that is missing now may not have heard the last verdict either, although it was in it.
+		if st.awaitsLatecomer = st.awaitsLatecomer || verdict.Missing; i == 0 || st.awaitsLatecomer {
 			next.succession.stations = append(next.succession.stations, st.retain())
 		}
 	}
-	return backends.Shrunk{Communicator: next, Members: roster.Members, Name: roster.Nonce}, nil
+	return next
+}
+
+// supersede leaves a mark for a rank that comes after the others have ended, and their stations with them.
+func (c *communicator) supersede() {
+	if c.bus.Supersede(); c.remote != nil {
+		c.remote.node.Supersede()
+	}
+}
+
+func (c *communicator) superseded() bool {
+	return c.bus.Superseded() || c.remote != nil && c.remote.node.Superseded()
 }
 
 func (c *communicator) secret() auth.Secret {
@@ -125,7 +168,7 @@ func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWrite
 	return conn, err
 }
 
-func (c *communicator) buildSuccessor(ctx context.Context, roster muster.Roster, share muster.Share) (io.Closer, error) {
+func (c *communicator) buildSuccessor(ctx context.Context, roster muster.Roster, share muster.Share) (*communicator, error) {
 	b := c.childOf("shrink", []byte(roster.Nonce), roster.Members)
 	defer b.discard()
 	var mine contact

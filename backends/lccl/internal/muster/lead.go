@@ -36,16 +36,16 @@ func (m *muster) lead(ctx context.Context, lower []answer) (*Roster, error) {
 
 	verdict := verdictAmong(answers)
 	if verdict == nil {
-		if objection := m.objection(came, silent); objection != nil {
-			followers.announce(ctx, *objection)
-			return nil, objection.refusal()
-		}
 		verdict = unanimous(answers, came)
+		if objection := m.objection(came, silent, verdict == nil); objection != nil {
+			followers.announce(ctx, *objection)
+			return nil, objection.refusal(m.rank)
+		}
 	}
 	if verdict == nil {
 		verdict = &Roster{Nonce: rand.Text(), Members: came, Missing: len(silent)+len(m.Excluded) > 0}
 		if m.cause = m.propose(ctx, verdict, followers); m.cause != nil {
-			m.prepare(nil, nil) // this rank knows that there was no verdict
+			m.prepared = nil // or the next attempt would give the verdict that this one could not
 			m.failures++
 			return nil, errAgain
 		}
@@ -55,11 +55,13 @@ func (m *muster) lead(ctx context.Context, lower []answer) (*Roster, error) {
 }
 
 // objection returns why those that came cannot go on, if they cannot.
-func (m *muster) objection(came, silent []int) *message {
+func (m *muster) objection(came, silent []int, afresh bool) *message {
 	if !slices.Equal(came, m.failedMembers) {
 		m.failedMembers, m.failures = came, 0
 	}
 	switch {
+	case afresh && m.Superseded():
+		return &message{Kind: excluded}
 	case len(came) < len(silent) || len(came) == len(silent) && silent[0] < came[0]:
 		return &message{Kind: outnumbered, Ranks: silent}
 	case m.failures == attempts:
@@ -68,8 +70,11 @@ func (m *muster) objection(came, silent []int) *message {
 	return nil
 }
 
-// refusal returns the error for an objection.
-func (o message) refusal() error {
+// refusal returns rank's error for an objection.
+func (o message) refusal(rank int) error {
+	if o.Kind == excluded {
+		return leftOut(rank)
+	}
 	if o.Kind == defeated {
 		return backends.Faultf(backends.ErrAborted, nil, "the ranks that are left cannot connect: %s", o.Text)
 	}
@@ -99,11 +104,11 @@ func unanimous(answers []answer, came []int) *Roster {
 
 // propose returns when all of roster's members are prepared for it.
 func (m *muster) propose(ctx context.Context, roster *Roster, followers party) error {
-	m.prepare(nil, nil)
+	m.prepared = nil
 	ctx, stop := followers.whileConnected(ctx, m.Patience)
 	defer stop()
 	followers.announce(ctx, message{Kind: proposed, Roster: roster})
-	built, err := m.Build(ctx, *roster, func(mine []byte) ([][]byte, error) {
+	err := m.Build(ctx, *roster, func(mine []byte) ([][]byte, error) {
 		contacts := [][]byte{mine}
 		for _, l := range followers {
 			theirs, err := l.receiveContacts(ctx, 1)
@@ -118,7 +123,7 @@ func (m *muster) propose(ctx context.Context, roster *Roster, followers party) e
 	if err != nil {
 		return err
 	}
-	m.prepare(roster, built)
+	m.prepared = roster
 	for _, l := range followers {
 		if _, err := l.receive(ctx, ready); err != nil {
 			return err
@@ -138,7 +143,7 @@ func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 		return news
 	}
 	leader.send(ctx, message{Kind: here, Roster: m.prepared})
-	news := next(proposed, decided, outnumbered, defeated)
+	news := next(proposed, decided, excluded, outnumbered, defeated)
 	if news.Kind == proposed && slices.Contains(news.Roster.Members, m.rank) {
 		if err := m.accept(ctx, news.Roster, leader, limit); err != nil {
 			leader.send(ctx, message{Kind: failed, Text: shorten(err)})
@@ -150,8 +155,8 @@ func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 	switch news.Kind {
 	case decided:
 		return news.Roster, nil
-	case outnumbered, defeated:
-		return nil, news.refusal()
+	case excluded, outnumbered, defeated:
+		return nil, news.refusal(m.rank)
 	default:
 		return nil, errAgain
 	}
@@ -159,15 +164,15 @@ func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 
 // accept prepares a follower for roster.
 func (m *muster) accept(ctx context.Context, roster *Roster, leader *line, limit time.Duration) error {
-	m.prepare(nil, nil)
+	m.prepared = nil
 	ctx, stop := party{leader}.whileConnected(ctx, limit)
 	defer stop()
-	built, err := m.Build(ctx, *roster, func(mine []byte) ([][]byte, error) {
+	err := m.Build(ctx, *roster, func(mine []byte) ([][]byte, error) {
 		leader.send(ctx, message{Kind: shared, Contacts: [][]byte{mine}})
 		return leader.receiveContacts(ctx, len(roster.Members))
 	})
 	if err == nil {
-		m.prepare(roster, built)
+		m.prepared = roster
 	}
 	return err
 }

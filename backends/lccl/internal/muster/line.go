@@ -17,7 +17,7 @@ type kind int
 // The kinds of message, and what each has.
 const (
 	here        kind = iota + 1 // the sender has come: the Roster for which it is prepared, if any
-	excluded                    // the sender has excluded the receiver
+	excluded                    // the others go on without the receiver
 	proposed                    // a Roster
 	shared                      // Contacts
 	ready                       // the sender is prepared

@@ -4,17 +4,19 @@
 // answer as a roster, and, when every one of them has built its share of the new
 // clique, gives the verdict. If anything goes wrong before that, all start again.
 //
-// There is at most one verdict, although a leader may die, or merely seem to,
-// half way through announcing it:
+// A leader may die, or merely seem to, half way through announcing a verdict. Only one
+// new clique may go on all the same:
 //
 //   - A rank that has built its share is prepared, and stays so until it gets a
 //     verdict or another roster. It tells each new leader.
-//   - A verdict needs all its members prepared. So if one that answers is not,
-//     there was none; and if all are, the new leader gives that verdict itself.
+//   - If all the members that answer are prepared, there may have been a verdict,
+//     and the new leader gives that one. Otherwise it proposes afresh.
 //   - A roster needs a majority of the ranks that are not known to be gone, so
 //     the two sides of a broken network cannot both have one.
-//   - A rank that has the verdict repeats it to all who call, for as long as the
-//     new clique lasts. So a latecomer does not take the others for gone.
+//   - A rank that has the verdict repeats it to all who call, and the clique keeps a
+//     mark that there is one. So a latecomer does not take the others for gone.
+//   - Two leaders in a row that only seem to die can leave a rank with a verdict
+//     that the others have dropped. They mark that clique too, so it is a dead end.
 package muster
 
 import (
@@ -54,7 +56,10 @@ type Plan struct {
 	// is not [ErrGone] or [backends.ErrSystem] means that peer may be alive, but out of reach.
 	Call func(ctx context.Context, peer int) (io.ReadWriteCloser, error)
 	// Build makes this rank's share of the new clique, and calls share once to do so.
-	Build func(ctx context.Context, roster Roster, share Share) (io.Closer, error)
+	// The share must last until Run returns: a rank that closed it would seem gone from it.
+	Build func(ctx context.Context, roster Roster, share Share) error
+	// Superseded reports whether the clique has the mark that others have gone on from it.
+	Superseded func() bool
 }
 
 const (
@@ -75,7 +80,6 @@ type muster struct {
 
 	caller   *line // a leader that is yet to be answered
 	prepared *Roster
-	built    io.Closer // for prepared
 
 	// The leader's last failed attempts, which had the same members.
 	failedMembers []int
@@ -83,9 +87,9 @@ type muster struct {
 	cause         error
 }
 
-// Run takes part in a muster, and returns the verdict and what Build made for it.
+// Run takes part in a muster, and returns the verdict, for which Build has succeeded.
 // After an error it may be called again, but not while it is running.
-func (p *Post) Run(ctx context.Context, plan Plan) (Roster, io.Closer, error) {
+func (p *Post) Run(ctx context.Context, plan Plan) (Roster, error) {
 	m := &muster{Plan: plan, Post: p, deadline: time.Now().Add(plan.Patience)}
 	m.Patience = max(m.Patience, grace)
 	defer p.attend(plan.Excluded)()
@@ -99,26 +103,17 @@ func (p *Post) Run(ctx context.Context, plan Plan) (Roster, io.Closer, error) {
 	if verdict != nil {
 		p.decide(verdict)
 		if m.prepared != nil && m.prepared.Nonce == verdict.Nonce {
-			return *verdict, m.built, nil
+			return *verdict, nil
 		}
 		err = leftOut(p.rank)
 	} else if ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
-	m.prepare(nil, nil)
-	return Roster{}, nil, err
+	return Roster{}, err
 }
 
 func leftOut(rank int) error {
 	return backends.Faultf(backends.ErrAborted, []int{rank}, "the other ranks have gone on without rank %d", rank)
-}
-
-// prepare replaces the roster for which this rank is prepared.
-func (m *muster) prepare(roster *Roster, built io.Closer) {
-	if m.built != nil {
-		_ = m.built.Close() // it was never used, so nothing can be lost
-	}
-	m.prepared, m.built = roster, built
 }
 
 // attempt follows the leader that has called, or else leads if no lower rank is left to.

@@ -32,7 +32,7 @@ type member struct {
 	fuse    atomic.Int64
 	stopped func() // called in place of the nth write, and of each after it
 	gone    atomic.Bool
-	holding atomic.Int64 // what it has built and not closed
+	built   []string // nonces
 
 	verdict Roster
 	err     error
@@ -52,16 +52,12 @@ func (f fused) Write(p []byte) (int, error) {
 	return f.ReadWriteCloser.Write(p)
 }
 
-func (m *member) Close() error {
-	m.holding.Add(-1)
-	return nil
-}
-
 type clique struct {
 	secret  auth.Secret
 	members []*member
 	// build, if set, can fail a rank's Build.
-	build func(rank int) error
+	build      func(rank int) error
+	superseded bool
 }
 
 func newClique(t *testing.T, size int) *clique {
@@ -84,8 +80,9 @@ func newClique(t *testing.T, size int) *clique {
 func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, hang)
 	defer cancel()
-	m.verdict, _, m.err = m.Run(ctx, Plan{
-		Patience: patience,
+	m.verdict, m.err = m.Run(ctx, Plan{
+		Patience:   patience,
+		Superseded: func() bool { return c.superseded },
 		Call: func(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
 			if c.members[peer].gone.Load() {
 				return nil, ErrGone
@@ -93,7 +90,7 @@ func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 			conn, err := m.CallLocally(ctx, c.secret, peer, func() bool { return false })
 			return fused{conn, m}, err
 		},
-		Build: func(_ context.Context, roster Roster, share Share) (io.Closer, error) {
+		Build: func(_ context.Context, roster Roster, share Share) error {
 			contacts, err := share([]byte{byte(m.rank)})
 			for i, contact := range contacts {
 				if !bytes.Equal(contact, []byte{byte(roster.Members[i])}) {
@@ -103,11 +100,10 @@ func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 			if err == nil && c.build != nil {
 				err = c.build(m.rank)
 			}
-			if err != nil {
-				return nil, err
+			if err == nil {
+				m.built = append(m.built, roster.Nonce)
 			}
-			m.holding.Add(1)
-			return m, nil
+			return err
 		},
 	})
 }
@@ -124,7 +120,7 @@ func (c *clique) runOthers(t *testing.T, victim int, patience time.Duration) Ros
 		require.NoError(t, m.err, "rank %d", m.rank)
 		require.Equal(t, others[0].verdict, m.verdict)
 		require.Contains(t, m.verdict.Members, m.rank)
-		require.EqualValues(t, 1, m.holding.Load())
+		require.Contains(t, m.built, m.verdict.Nonce)
 	}
 	return others[0].verdict
 }
@@ -174,7 +170,6 @@ func TestAFrozenRankGetsTheSameVerdictOrNone(t *testing.T) {
 			assert.Equal(t, verdict, victim.verdict)
 		} else {
 			assert.ErrorContains(t, victim.err, "have gone on without")
-			assert.Zero(t, victim.holding.Load())
 		}
 	})
 }
@@ -209,8 +204,23 @@ func TestAFailureThatLastsEndsTheMuster(t *testing.T) {
 	for _, m := range c.members {
 		assert.ErrorIs(t, m.err, backends.ErrAborted)
 		assert.ErrorContains(t, m.err, "on rank 1: no room")
-		assert.Zero(t, m.holding.Load())
 	}
+}
+
+func TestLatecomersDoNotGoOnTogether(t *testing.T) {
+	c := newClique(t, 3)
+	c.superseded = true
+	c.members[1].gone.Store(true)
+	var running sync.WaitGroup
+	for _, rank := range []int{0, 2} {
+		running.Go(func() {
+			m := c.members[rank]
+			c.run(t.Context(), m, hang)
+			assert.ErrorContains(t, m.err, fmt.Sprint("have gone on without rank ", rank))
+			assert.Empty(t, m.built)
+		})
+	}
+	running.Wait()
 }
 
 func FuzzReadMessage(f *testing.F) {

@@ -21,6 +21,7 @@ type state struct {
 	attending bool
 	excluded  []int
 	verdict   *Roster
+	dropped   bool
 	closed    bool
 	changed   chan struct{}
 }
@@ -55,6 +56,9 @@ func (p *Post) decide(verdict *Roster) { p.change(func(s *state) { s.verdict = v
 
 func (p *Post) decision() *Roster { return p.current().verdict }
 
+// Drop turns away all who call, as this rank has gone on in another clique than p's.
+func (p *Post) Drop() { p.change(func(s *state) { s.dropped = true }) }
+
 // Close makes every Answer return.
 func (p *Post) Close() { p.change(func(s *state) { s.closed = true }) }
 
@@ -79,10 +83,10 @@ func (p *Post) serve(l *line) (taken bool) {
 			return false
 		case s.closed, greeted && !s.attending:
 			return false
-		case !s.attending:
-		case slices.Contains(s.excluded, l.peer):
+		case s.dropped, s.attending && slices.Contains(s.excluded, l.peer):
 			l.send(ctx, message{Kind: excluded})
 			return false
+		case !s.attending:
 		case l.peer < p.rank:
 			calls = p.calls
 		case !greeted:

@@ -43,13 +43,14 @@ func (g Geometry) teams() int { return (g.Ranks + g.Team - 1) / g.Team }
 // control is at the start of the segment. Its first line is read by every
 // operation, and written only around a sleep or a failure.
 type control struct {
-	sleepers atomic.Int32  // ranks that are, or are about to be, asleep on epoch
-	epoch    atomic.Uint32 // moves on when a round with sleepers completes
-	alarm    atomic.Uint32 // length of report, once it is whole
-	claimed  atomic.Uint32 // set by the one rank that may write report
-	gathered atomic.Uint32 // see Gathered
-	_        [line - 20]byte
-	report   [ReportSize]byte
+	sleepers   atomic.Int32  // ranks that are, or are about to be, asleep on epoch
+	epoch      atomic.Uint32 // moves on when a round with sleepers completes
+	alarm      atomic.Uint32 // length of report, once it is whole
+	claimed    atomic.Uint32 // set by the one rank that may write report
+	gathered   atomic.Uint32 // see Gathered
+	superseded atomic.Bool
+	_          [line - 24]byte
+	report     [ReportSize]byte
 }
 
 // The states of a rank.

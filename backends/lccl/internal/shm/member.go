@@ -126,6 +126,12 @@ func (m *Member) Alarm() []byte {
 	return nil
 }
 
+// Supersede marks the segment as one from which some of its ranks have gone on together.
+func (m *Member) Supersede() { m.control.superseded.Store(true) }
+
+// Superseded reports whether any rank has called Supersede.
+func (m *Member) Superseded() bool { return m.control.superseded.Load() }
+
 // Interrupt ends this member's waits, now and later.
 func (m *Member) Interrupt() {
 	m.interrupted.Store(true)

@@ -25,17 +25,25 @@ func lowerNeighbors(rank int) []int {
 	return slices.Compact([]int{(rank - 1) / 2, rank - 1})
 }
 
+// A neighbor is the other end of a control connection.
+type neighbor struct {
+	*session
+	// heard is closed when its last notice has been acted on.
+	heard <-chan struct{}
+}
+
 // The kinds of notice: a byte, a 2-byte length, and that many bytes.
 const (
 	goodbye = iota + 1
 	failure
+	superseded
 	status
 )
 
 // MaxNotice bounds a report or a status.
 const MaxNotice = 2048
 
-// tell sends a notice. A connection carries two at most, which its buffer always
+// tell sends a notice. A connection carries three at most, which its buffer always
 // has room for. An error is left for the reader of the connection to find.
 func (s *session) tell(kind byte, body []byte) {
 	body = body[:min(len(body), MaxNotice)]
@@ -79,13 +87,20 @@ func (n *Node) addNeighbor(peer int, s *session) {
 	if n.report != nil {
 		s.tell(failure, n.report)
 	}
+	if n.superseded {
+		s.tell(superseded, nil)
+	}
 	if n.ctx.Err() != nil || n.neighbors[peer] != nil {
 		s.tell(goodbye, nil)
 		s.hang()
 		return
 	}
-	n.neighbors[peer] = s
-	n.running.Go(func() { n.watch(peer, s) })
+	heard := make(chan struct{})
+	n.neighbors[peer] = &neighbor{s, heard}
+	n.running.Go(func() {
+		defer close(heard)
+		n.watch(peer, s)
+	})
 }
 
 // keepAlive sets options that fail only on a closed socket, which its reader then reports.
@@ -113,12 +128,15 @@ func (n *Node) watch(peer int, s *session) {
 	defer s.hang()
 	err := during(n.ctx, s.conn, func() error {
 		for {
-			kind, body, err := readNotice(s)
-			if err != nil || kind != failure {
+			switch kind, body, err := readNotice(s); {
+			case err == nil && kind == failure:
+				n.Report(body)
+				n.handler.Reported(body)
+			case err == nil && kind == superseded:
+				n.Supersede()
+			default:
 				return err
 			}
-			n.Report(body)
-			n.handler.Reported(body)
 		}
 	})
 	n.mu.Lock() // the neighbor may hang up on our goodbye before Leave has finished
@@ -158,6 +176,26 @@ func (n *Node) Report(report []byte) {
 	}
 }
 
+// Supersede spreads the news that some of the ranks have gone on together in another clique.
+func (n *Node) Supersede() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.superseded || n.ctx.Err() != nil {
+		return
+	}
+	n.superseded = true
+	for _, s := range n.neighbors {
+		s.tell(superseded, nil)
+	}
+}
+
+// Superseded reports whether the news of a Supersede has come.
+func (n *Node) Superseded() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.superseded
+}
+
 // Ask returns the Status of peer's handler.
 func (n *Node) Ask(ctx context.Context, peer int) (answer []byte, err error) {
 	s, err := n.call(ctx, peer, inquiry)
@@ -178,10 +216,26 @@ var ErrGone = errors.New("the rank has gone")
 // Muster connects to the function that peer gave to Start. It works after a failure.
 func (n *Node) Muster(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
 	s, err := n.reach(ctx, peer, muster)
+	if errors.Is(err, ErrGone) {
+		n.hearOut(peer)
+	}
 	if err != nil {
 		return nil, err
 	}
 	return s, nil
+}
+
+// hearOut waits for what a peer that has gone sent before. A rank that was stopped has yet to read it.
+func (n *Node) hearOut(peer int) {
+	n.mu.Lock()
+	gone := n.neighbors[peer]
+	n.mu.Unlock()
+	if gone != nil {
+		select {
+		case <-gone.heard:
+		case <-time.After(lingerTime):
+		}
+	}
 }
 
 // reach is call, with an error that is ctx's, ErrGone, or a fault.

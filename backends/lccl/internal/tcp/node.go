@@ -81,15 +81,16 @@ type Node struct {
 	mustered func(peer int, conn io.ReadWriteCloser)
 	knocking sync.Mutex
 
-	mu        sync.Mutex
-	links     [control]map[int]*Link // by purpose and peer
-	neighbors map[int]*session
-	report    []byte
+	mu         sync.Mutex
+	links      [control]map[int]*Link // by purpose and peer
+	neighbors  map[int]*neighbor
+	report     []byte
+	superseded bool
 }
 
 // Listen returns a node that can be called at [Node.Addresses].
 func Listen(o Options) (*Node, error) {
-	n := &Node{Options: o, started: make(chan struct{}), neighbors: map[int]*session{}}
+	n := &Node{Options: o, started: make(chan struct{}), neighbors: map[int]*neighbor{}}
 	for purpose := range n.links {
 		n.links[purpose] = map[int]*Link{}
 	}

@@ -234,7 +234,7 @@ func FuzzReadNotice(f *testing.F) {
 		kind, body, err := readNotice(in)
 		require.LessOrEqual(t, cap(body), MaxNotice)
 		size := -1
-		if len(input) >= 3 && slices.Contains([]byte{goodbye, failure, status}, input[0]) {
+		if len(input) >= 3 && slices.Contains([]byte{goodbye, failure, superseded, status}, input[0]) {
 			size = int(input[1]) + 256*int(input[2])
 		}
 		if size < 0 || size > MaxNotice || 3+size > len(input) {
