@@ -151,7 +151,9 @@ func (b *builder) findHosts(ctx context.Context, board *noticeboard) error {
 	}
 	if len(b.placement.hosts) < b.size() {
 		if trouble == nil {
+			arrive := board.excuse(ctx, handOverTopic, b.placement.neighbors(b.rank)[0])
 			trouble = b.attach(ctx)
+			arrive()
 		}
 		if err := b.confirmHosts(ctx, board, trouble); err != nil {
 			return err
@@ -184,13 +186,15 @@ func checkAlike(identities []identity) error {
 	return nil
 }
 
+const handOverTopic = "hand-over"
+
 // confirmHosts breaks up each host on which some rank had trouble attaching.
 func (b *builder) confirmHosts(ctx context.Context, board *noticeboard, trouble error) error {
 	var mine string
 	if trouble != nil {
 		mine = fmt.Sprintf("%.300s", trouble)
 	}
-	troubles, err := share(ctx, board, "hand-over", mine)
+	troubles, err := share(ctx, board, handOverTopic, mine)
 	first := slices.IndexFunc(troubles, func(text string) bool { return text != "" })
 	switch {
 	case err != nil || first < 0:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"time"
 
 	"lccl/backends"
@@ -24,6 +25,8 @@ const (
 	boardFanOut = 8
 	// boardGrace bounds the tidying up and the search for absent ranks, which outlast the caller's context.
 	boardGrace = 2 * time.Second
+	// excuseTime is how long a rank is held up before it says by whom.
+	excuseTime = 50 * time.Millisecond
 )
 
 // share returns every rank's value on a topic.
@@ -89,6 +92,34 @@ func (b *noticeboard) write(ctx context.Context, key string, value any) error {
 	return b.store.Set(ctx, key, encoded)
 }
 
+// excuse is for a rank that needs another before it comes to a topic. If arrive is
+// not called soon, it is the other that counts as absent for as long as this rank is.
+func (b *noticeboard) excuse(ctx context.Context, topic string, awaited int) (arrive func()) {
+	posted := make(chan struct{})
+	timer := time.AfterFunc(excuseTime, func() {
+		defer close(posted)
+		_ = b.write(ctx, boardKey(topic, "excuse", b.rank), awaited) // the next write will fail too
+	})
+	return func() {
+		if !timer.Stop() {
+			<-posted
+		}
+	}
+}
+
+// atFault returns who keeps rank from a topic: itself, unless it has an excuse.
+func (b *noticeboard) atFault(ctx context.Context, topic string, rank int) int {
+	key := boardKey(topic, "excuse", rank)
+	if excused, _ := b.store.Check(ctx, key); excused {
+		var awaited int
+		encoded, _ := b.store.Get(ctx, key)
+		if json.Unmarshal(encoded, &awaited) == nil && awaited >= 0 && awaited < b.size {
+			return awaited
+		}
+	}
+	return rank
+}
+
 // absent returns the ranks that have not come to a topic, as far as the store can say.
 func (b *noticeboard) absent(ctx context.Context, topic string) (absent []int) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), boardGrace)
@@ -100,10 +131,13 @@ func (b *noticeboard) absent(ctx context.Context, topic string) (absent []int) {
 		}
 		if came, err := b.store.Check(ctx, boardKey(topic, kind, rank)); err != nil {
 			break
-		} else if !came && rank != b.rank {
-			absent = append(absent, rank)
+		} else if !came {
+			if late := b.atFault(ctx, topic, rank); late != b.rank && !slices.Contains(absent, late) {
+				absent = append(absent, late)
+			}
 		}
 	}
+	slices.Sort(absent)
 	// If all came, one has stalled since: the last without a branch, as its children have theirs.
 	for rank := b.size - 1; absent == nil && rank >= 0; rank-- {
 		if done, err := b.store.Check(ctx, boardKey(topic, "branch", rank)); err != nil {

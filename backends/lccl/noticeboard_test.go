@@ -2,12 +2,15 @@ package lccl
 
 import (
 	"context"
+	"crypto/rand"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/shm"
 	"lccl/store"
 )
 
@@ -29,5 +32,40 @@ func TestNoticeboardNamesTheLateRank(t *testing.T) {
 		require.ErrorAs(t, err, &fault)
 		require.ErrorIs(t, err, backends.ErrTimeout)
 		require.Equal(t, []int{late}, fault.Ranks)
+	}
+}
+
+func TestRanksThatWaitForTheirHostsMemoryAreNotBlamed(t *testing.T) {
+	const size, frozen = 4, 1
+	hostOf := func(rank int) int { return min(rank, 1) }
+	for _, cameToHandOver := range []bool{false, true} {
+		meeting := store.NewMemory()
+		clique := backends.Clique{ID: []byte(rand.Text()), Incarnations: make([]backends.Incarnation, size)}
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		errs := atOnce(size, func(rank int) error {
+			s, err := readSettings(environment(hostOf(rank), nil))
+			if err != nil {
+				return err
+			}
+			b, board := newBuilder(&defaultTuning, clique, rank, s), &noticeboard{store: meeting, rank: rank, size: size}
+			t.Cleanup(b.discard)
+			if rank != frozen {
+				return b.findHosts(ctx, board)
+			}
+			if b.door, err = shm.OpenDoor(b.secret, rank); err == nil {
+				_, err = share(ctx, board, "identity", s.identity())
+			}
+			if err == nil && cameToHandOver {
+				err = board.write(ctx, boardKey(handOverTopic, "branch", rank), map[int]string{rank: ""})
+			}
+			return err
+		})
+		cancel()
+		require.NoError(t, errs[frozen])
+		for _, err := range slices.Delete(errs, frozen, frozen+1) {
+			var fault *backends.Fault
+			require.ErrorAs(t, err, &fault)
+			require.Equal(t, []int{frozen}, fault.Ranks, "%v", err)
+		}
 	}
 }

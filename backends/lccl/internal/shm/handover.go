@@ -3,7 +3,6 @@ package shm
 import (
 	"context"
 	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -21,11 +20,8 @@ import (
 // to, or has died, or is on another machine after all.
 var ErrNoDoor = errors.New("no one offers shared memory")
 
-// address is in the abstract namespace, which has no files, and cannot be
-// guessed before it is taken. Leader is the clique's number for a host's rank 0.
-func address(secret auth.Secret, leader int) string {
-	return fmt.Sprintf("@lccl-%x", secret.Derive("door", binary.AppendVarint(nil, int64(leader)))[:16])
-}
+// address is that of a host's door. Leader is the clique's number for the host's rank 0.
+func address(secret auth.Secret, leader int) string { return secret.LocalAddress("door", leader).Name }
 
 // A Door is where the other ranks of a host ask its first for the segment. A
 // rank opens one before it knows whether it will be first, so that a caller who
