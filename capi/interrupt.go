@@ -6,10 +6,10 @@ import "C"
 import (
 	"context"
 	"errors"
-	"fmt"
-	"runtime/debug"
 	"time"
 	"unsafe"
+
+	"lccl/internal/bug"
 )
 
 // An interrupter is the caller's way to end a wait. The zero one never does.
@@ -38,12 +38,7 @@ func (i interrupter) run(body func(context.Context) error) (err error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		defer func() {
-			if p := recover(); p != nil {
-				err = fmt.Errorf("a bug in lccl: %v\n%s", p, debug.Stack())
-			}
-		}()
-		err = body(ctx)
+		err = bug.Guard(func() error { return body(ctx) })
 	}()
 	ticker := time.NewTicker(50 * time.Millisecond)
 	defer ticker.Stop()

@@ -6,14 +6,13 @@ import "C"
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
-	"runtime/debug"
 	"strings"
 	"time"
 	"unsafe"
 
 	"lccl/backends"
+	"lccl/internal/bug"
 	"lccl/processgroup"
 	"lccl/store"
 	"lccl/work"
@@ -76,7 +75,7 @@ func export(body func() error) (status C.lccl_status) {
 
 func rescue(status *C.lccl_status) {
 	if p := recover(); p != nil {
-		*status = fail(fmt.Errorf("a bug in lccl: %v\n%s", p, debug.Stack()))
+		*status = fail(bug.Error(p))
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/backends/lccl"
 	"lccl/store"
 )
 
@@ -280,4 +281,36 @@ func TestOnFailure(t *testing.T) {
 	alone[0].OnFailure(hear)
 	alone.close(t)
 	require.ErrorIs(t, heard[2], backends.ErrClosed)
+}
+
+// A buggy backend is the engine, but rank 0 panics when it starts an operation.
+type buggy struct{ backends.Collectives }
+
+type panicking struct{ backends.Communicator }
+
+func (panicking) Start(*backends.Op) (backends.Execution, error) { panic("a slip") }
+
+func (b buggy) NewCommunicators(ctx context.Context, c backends.Clique, ranks []backends.LocalRank) ([]backends.Communicator, error) {
+	comms, err := b.Collectives.NewCommunicators(ctx, c, ranks)
+	for i, comm := range comms {
+		if comm.Rank() == 0 {
+			comms[i] = panicking{comm}
+		}
+	}
+	return comms, err
+}
+
+func TestABackendsPanicFailsTheGroupWhichStillCloses(t *testing.T) {
+	for _, queued := range []bool{false, true} {
+		meet(t, store.NewMemory(), 2, Options{Backend: buggy{lccl.New()}}).each(func(g *Group) {
+			var err error
+			if request := AllReduce(zeros(1<<16), Sum); queued {
+				err = start(t, g, request).Wait(hang)
+			} else {
+				err = g.Do(t.Context(), request)
+			}
+			assert.ErrorContains(t, err, "a bug in lccl: a slip")
+			assert.NoError(t, g.Close())
+		})
+	}
 }

@@ -2,11 +2,10 @@ package processgroup
 
 import (
 	"errors"
-	"fmt"
-	"runtime/debug"
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/bug"
 	"lccl/internal/clock"
 	"lccl/work"
 )
@@ -71,7 +70,7 @@ func (r *Request) name() string {
 func (t *task) advance(patience time.Duration) (done bool, err error) {
 	defer func() {
 		if p := recover(); p != nil {
-			done, err = true, fmt.Errorf("a bug in lccl: %v\n%s", p, debug.Stack())
+			done, err = true, bug.Error(p)
 		}
 	}()
 	if t.execution == nil {
