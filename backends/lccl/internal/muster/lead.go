@@ -3,6 +3,7 @@ package muster
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -136,21 +137,17 @@ func (m *muster) propose(ctx context.Context, roster *Roster, followers party) e
 func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 	// The leader may use up its own patience at each step.
 	limit := m.Patience + 2*grace
-	next := func(kinds ...kind) message {
-		ctx, cancel := context.WithTimeout(ctx, limit)
-		defer cancel()
-		news, _ := leader.receive(ctx, kinds...) // with an error it has no kind
-		return news
-	}
 	leader.send(ctx, message{Kind: here, Roster: m.prepared})
-	news := next(proposed, decided, excluded, outnumbered, defeated)
+	waiting, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	news, _ := leader.receive(waiting, proposed, decided, excluded, outnumbered, defeated) // with an error it has no kind
 	if news.Kind == proposed && slices.Contains(news.Roster.Members, m.rank) {
 		if err := m.accept(ctx, news.Roster, leader, limit); err != nil {
 			leader.send(ctx, message{Kind: failed, Text: shorten(err)})
 			return nil, errAgain
 		}
 		leader.send(ctx, message{Kind: ready})
-		news = next(decided)
+		news = m.awaitVerdict(ctx, leader, limit)
 	}
 	switch news.Kind {
 	case decided:
@@ -160,6 +157,28 @@ func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 	default:
 		return nil, errAgain
 	}
+}
+
+// awaitVerdict returns a prepared follower's verdict, or a message of no kind. If the leader
+// stops half way through announcing it, a rank that has it is asked: that one is already waiting for this.
+func (m *muster) awaitVerdict(ctx context.Context, leader *line, limit time.Duration) message {
+	const lookEvery = 100 * time.Millisecond
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	for overdue := false; !overdue; {
+		overdue = m.Superseded()
+		look, cancel := context.WithTimeout(ctx, lookEvery)
+		news, err := leader.receive(look, decided)
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			return news
+		}
+	}
+	answers, _ := m.callEach(ctx, 0, m.size, false) // the next attempt will meet the same error
+	defer hangAll(answers)
+	if verdict := verdictAmong(answers); verdict != nil {
+		return message{Kind: decided, Roster: verdict}
+	}
+	return message{}
 }
 
 // accept prepares a follower for roster.

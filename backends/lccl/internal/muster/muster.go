@@ -207,7 +207,7 @@ func (m *muster) callEach(ctx context.Context, from, to int, oneWillDo bool) ([]
 }
 
 func (m *muster) call(ctx context.Context, peer int) (answer, error) {
-	a := answer{rank: peer, gone: slices.Contains(m.Excluded, peer)}
+	a := answer{rank: peer, gone: peer == m.rank || slices.Contains(m.Excluded, peer)}
 	for !a.gone && ctx.Err() == nil {
 		conn, err := m.Call(ctx, peer)
 		if errors.Is(err, backends.ErrSystem) {

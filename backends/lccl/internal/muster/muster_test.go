@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -57,7 +58,7 @@ type clique struct {
 	members []*member
 	// build, if set, can fail a rank's Build.
 	build      func(rank int) error
-	superseded bool
+	superseded atomic.Bool
 }
 
 func newClique(t *testing.T, size int) *clique {
@@ -82,7 +83,7 @@ func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 	defer cancel()
 	m.verdict, m.err = m.Run(ctx, Plan{
 		Patience:   patience,
-		Superseded: func() bool { return c.superseded },
+		Superseded: c.superseded.Load,
 		Call: func(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
 			if c.members[peer].gone.Load() {
 				return nil, ErrGone
@@ -106,6 +107,9 @@ func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 			return err
 		},
 	})
+	if m.err == nil && !m.gone.Load() {
+		c.superseded.Store(true)
+	}
 }
 
 // runOthers runs all but the victim to their ends, and checks that they agree.
@@ -174,6 +178,31 @@ func TestAFrozenRankGetsTheSameVerdictOrNone(t *testing.T) {
 	})
 }
 
+func TestAVerdictThatOneFollowerHasHeardReachesTheOthersSoon(t *testing.T) {
+	for _, size := range []int{3, 5} {
+		c := newClique(t, size)
+		thawed, thaw := context.WithCancel(t.Context())
+		leader := c.members[0]
+		leader.stopped = func() { <-thawed.Done() }
+		leader.fuse.Store(math.MaxInt64)
+		var building sync.WaitGroup
+		building.Add(size)
+		c.build = func(rank int) error {
+			building.Done()
+			if building.Wait(); rank == 0 {
+				leader.fuse.Store(1) // all that it has left to send is the verdict
+			}
+			return nil
+		}
+		var running sync.WaitGroup
+		running.Go(func() { c.run(t.Context(), leader, 2*hang) })
+		verdict := c.runOthers(t, 0, 2*hang)
+		assert.Len(t, verdict.Members, size)
+		thaw()
+		running.Wait()
+	}
+}
+
 func TestAFrozenLeaderDoesNotKeepItsFollowersFromTheNext(t *testing.T) {
 	c := newClique(t, 4)
 	var running sync.WaitGroup
@@ -209,7 +238,7 @@ func TestAFailureThatLastsEndsTheMuster(t *testing.T) {
 
 func TestLatecomersDoNotGoOnTogether(t *testing.T) {
 	c := newClique(t, 3)
-	c.superseded = true
+	c.superseded.Store(true)
 	c.members[1].gone.Store(true)
 	var running sync.WaitGroup
 	for _, rank := range []int{0, 2} {
