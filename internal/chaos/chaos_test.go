@@ -268,10 +268,10 @@ func (r *round) judgeErrors() {
 		isClass := func(class error) bool { return class.Error() == e.Class }
 		assert.True(r.t, slices.ContainsFunc(classes, isClass), "rank %d got the wrong class: %s", e.Rank, e.Text)
 		culprits := r.culprits(e.Rank)
-		if r.Harm == freeze && r.Phase == running && slices.Contains(e.Blamed, r.Victim) {
-			// Those that exchange messages with the victim have not arrived either.
-			size := len(r.Hosts)
-			culprits = append(culprits, (r.Victim+1)%size, (r.Victim+size-1)%size)
+		if r.Harm == freeze && e.What == hasFailed && slices.Contains(e.Blamed, r.Victim) {
+			// In whichever phase it was meant to freeze, its partners in a ring of messages have not arrived either.
+			at, size := slices.Index(e.Members, r.Victim), len(e.Members)
+			culprits = append(culprits, e.Members[(at+1)%size], e.Members[(at+size-1)%size])
 		}
 		isCulprit := func(rank int) bool { return slices.Contains(culprits, rank) }
 		if r.Harm == desync { // the victim's partner may be blamed too; a message's length is its sender's fault
