@@ -25,6 +25,16 @@ func TestConformance(t *testing.T) {
 	devicetest.Run(t, conformance())
 }
 
+// A box has 16 KiB, which is 5,456 bytes for each rank of three.
+func TestConformanceOfNativeCollectives(t *testing.T) {
+	t.Parallel()
+	o := conformance("EveryKind", "EveryReduction", "Thresholds", "Overlaps", "Launching", "RandomPrograms",
+		"Mismatches", "Awaited", "Abort", "Leaving", "Split")
+	o.OwnArithmetic, o.Thresholds = true, []int{5456, 16 << 10}
+	o.Env = everywhere(smallReserve, overLoopback, native, "NVSHMEM_MAX_TEAMS=512")
+	devicetest.Run(t, o)
+}
+
 func TestConformanceOnOneGPUWithoutMPS(t *testing.T) {
 	o := conformance("EveryKind", "KnownAnswers", "Messages", "Windows")
 	o.SharedGPU = true

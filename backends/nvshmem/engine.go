@@ -29,6 +29,9 @@ type engine struct {
 	unmapped int
 	stop     stop
 	failure  atomic.Pointer[error]
+	// native is nil unless NVSHMEM's collectives are in use. If they were asked for, obstacle says why not.
+	native   *native
+	obstacle string
 
 	mu sync.Mutex
 	// strands are those of the operation that is not yet all on its stream.
@@ -38,9 +41,9 @@ type engine struct {
 	bounces []*bounce
 }
 
-func newEngine(ctx context.Context, host gpu.Host, t *team, kernels *ptx.Kernels) (_ gpu.Engine, err error) {
+func newEngine(ctx context.Context, setup *gpu.Setup, t *team, kernels *ptx.Kernels) (_ gpu.Engine, err error) {
 	e := &engine{team: t, kernels: kernels}
-	if e.arena, err = newArena(ctx, host, t); err != nil {
+	if e.arena, err = newArena(ctx, setup.Host, t); err != nil {
 		return nil, err
 	}
 	for _, p := range e.arena.mapped {
@@ -55,6 +58,9 @@ func newEngine(ctx context.Context, host gpu.Host, t *team, kernels *ptx.Kernels
 		// CUDA loads a kernel at its first launch, for which it may wait until no other is spinning.
 		return cmp.Or(t.lib.Signal(s, e.arena.inboxSlot(0), 0, backends.Add, t.PE), t.lib.Quiet(s))
 	})
+	if err == nil && t.wantsNative {
+		e.native, e.obstacle, err = newNative(ctx, setup, t)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -66,6 +72,11 @@ func (e *engine) String() string {
 		e.lib.Version, e.PE, e.PEs, e.size()-e.unmapped, e.size(), e.arena.own.Size>>10)
 	if e.borrowed {
 		text += ", in a world that other code started"
+	}
+	if e.native != nil {
+		text += ", native collectives"
+	} else if e.obstacle != "" {
+		text += ", no native collectives (" + e.obstacle + ")"
 	}
 	switch e.Status {
 	case library.Sharing:
@@ -85,6 +96,8 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 	}
 	var plans []plan
 	switch {
+	case e.native != nil && e.lib.Has(callOf(op)):
+		plans = []plan{e.native.collective(op)}
 	case op.Kind.IsCollective():
 		plans = []plan{e.collective(op)}
 	case op.Kind == backends.Batch:
@@ -156,6 +169,15 @@ func (e *engine) Poll() (settled bool, err error) {
 	return e.strands == nil, err
 }
 
+// Late implements [gpu.Gatekeeper].
+func (e *engine) Late() []int {
+	if e.native == nil {
+		return nil
+	}
+	late, _ := e.native.late.Load().([]int)
+	return late
+}
+
 // err returns the engine's failure, which may be a wait that has timed out on the device.
 func (e *engine) err() error {
 	if code := e.stop.word.Load(); code != 0 && code != aborted {
@@ -176,6 +198,9 @@ func (e *engine) fail(cause error) {
 		return
 	}
 	e.stop.word.Store(aborted)
+	if e.native != nil {
+		e.native.abort(cause)
+	}
 	if e.unmapped > 0 {
 		e.lib.Break(cause) // a transfer to a dead PE holds up all later ones, whatever their group
 	}
@@ -189,6 +214,9 @@ func (e *engine) Close(ctx context.Context) {
 	if e.err() == nil {
 		e.linger(ctx)
 		e.retire(e.arena.region)
+	}
+	if e.native != nil {
+		e.native.close()
 	}
 	// A context that has failed frees nothing more, and there is no one left to tell.
 	for _, s := range e.strands {

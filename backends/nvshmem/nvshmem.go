@@ -1,9 +1,9 @@
 // Package nvshmem is the backend on NVIDIA's NVSHMEM, whose host library it opens at first use.
 //
 // NVSHMEM joins the processes, provides the symmetric heap, and carries puts, gets and signals.
-// Its own collectives, teams and waits are not used: they cannot time out or be aborted, and
-// they end the process where ranks share a GPU without MPS. Instead ranks stage data in the
-// heap, and wait and reduce with lccl's kernels, in the same way on every placement.
+// Its own collectives and waits cannot time out or be aborted, and they end the process where
+// ranks share a GPU without MPS. So ranks stage data in the heap, and wait and reduce with lccl's
+// kernels, unless LCCL_NVSHMEM_NATIVE asks for NVSHMEM's teams and collectives.
 //
 // A process has one NVSHMEM world, for life. It is the one that torch has started, or else is made
 // of the ranks of the first group that connects. Every other group must lie within it.
@@ -41,7 +41,7 @@ func (provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newEngine(ctx, s.Host, team, kernels)
+	return newEngine(ctx, s, team, kernels)
 }
 
 func unsupportedf(ranks []int, format string, args ...any) error {

@@ -52,21 +52,34 @@ type strand struct {
 	next       int
 	launches   int        // since the checkpoint
 	checkpoint cuda.Event // 0 until the plan has needed one
-	err        error
+	// pending, unless it is nil, brings the outcome of what the next step must wait for.
+	pending <-chan error
+	err     error
 }
 
 // stride is how many launches lie between checkpoints. The driver's queue holds about a thousand, and then
 // blocks the thread where it can notice no failure. So a long plan stays within two strides of the device.
 const stride = 256
 
-// advance launches the next step, unless there is none, or the device is too far behind.
+// advance launches the next step, unless there is none, it must wait, or the device is too far behind.
 func (s *strand) advance() bool {
-	if s.next == s.steps || s.err != nil || s.launches >= stride && !s.passCheckpoint() {
+	if s.next == s.steps || s.err != nil || s.pending != nil && !s.resume() || s.launches >= stride && !s.passCheckpoint() {
 		return false
 	}
 	s.step(s, s.next)
 	s.next++
 	return true
+}
+
+// resume lingers, since the next poll may be a long way off for a plan that waits at every step.
+func (s *strand) resume() bool {
+	select {
+	case s.err = <-s.pending:
+		s.pending = nil
+		return s.err == nil
+	case <-time.After(time.Millisecond):
+		return false
+	}
 }
 
 func (s *strand) passCheckpoint() (passed bool) {

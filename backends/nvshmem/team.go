@@ -18,6 +18,8 @@ type team struct {
 	*world
 	rank int
 	pes  []int
+	// wantsNative is LCCL_NVSHMEM_NATIVE, on which the ranks agree.
+	wantsNative bool
 }
 
 func (t *team) size() int     { return len(t.pes) }
@@ -81,6 +83,27 @@ func (t *team) take(ctx context.Context, host gpu.Host, size, zeros, firstSegmen
 	return blocks, short, err
 }
 
+// takeAligned returns the address of a block that is at the same place on all ranks, as NVSHMEM's
+// collectives need, or else the first rank that is short of one. Each round starts further on.
+func (t *team) takeAligned(ctx context.Context, host gpu.Host, size int) (_ cuda.Pointer, short int, err error) {
+	for first := (heap.Place{}); ; {
+		mine, taken := t.heap.TakeFrom(size, first)
+		blocks, err := gpu.Share(ctx, host, mine)
+		short = slices.Index(blocks, heap.Block{})
+		if err == nil && short < 0 && !slices.ContainsFunc(blocks, func(b heap.Block) bool { return b.Place != mine.Place }) {
+			address, _ := t.heap.Address(mine.Place, size)
+			return address, -1, nil
+		}
+		if taken {
+			t.heap.Free(mine)
+		}
+		if err != nil || short >= 0 {
+			return 0, short, err
+		}
+		first = slices.MaxFunc(blocks, func(a, b heap.Block) int { return a.Compare(b.Place) }).Place
+	}
+}
+
 func (t *team) locate(blocks []heap.Block, size int) (*region, error) {
 	r := &region{own: blocks[t.rank], partners: map[int]uint64{}}
 	for rank, block := range blocks {
@@ -115,16 +138,21 @@ func complete(ctx context.Context, device *cuda.Device, work func(cuda.Stream) e
 		if err := cmp.Or(work(side.Stream), side.end.Record(side.Stream)); err != nil {
 			return err
 		}
-		for pause := 20 * time.Microsecond; ; pause = min(2*pause, 2*time.Millisecond) {
-			if done, err := side.end.Reached(); done || err != nil {
-				return err
-			}
-			if ctx.Err() != nil {
-				return gpu.GivenUp(ctx, nil, "the GPU")
-			}
-			time.Sleep(pause)
-		}
+		return reach(ctx, side.end)
 	})
+}
+
+// reach waits until the device has reached an event, or ctx ends.
+func reach(ctx context.Context, event cuda.Event) error {
+	for pause := 20 * time.Microsecond; ; pause = min(2*pause, 2*time.Millisecond) {
+		if done, err := event.Reached(); done || err != nil {
+			return err
+		}
+		if ctx.Err() != nil {
+			return gpu.GivenUp(ctx, nil, "the GPU")
+		}
+		time.Sleep(pause)
+	}
 }
 
 // A sideStream is a stream of our own, and an event to mark its end.

@@ -18,8 +18,8 @@ import (
 
 // A world is the process's NVSHMEM, once lccl has its share of it.
 //
-// It is never finalized. That would wait without limit for every PE, exit on any
-// error, and take the heap from torch and from windows that outlive their groups.
+// It is never finalized. That would wait without limit for every PE, exit on any error, and take the
+// heap from windows that outlive their groups. Nor would it let other ranks form a new world.
 type world struct {
 	library.State
 	lib    *library.Library
@@ -31,6 +31,8 @@ type world struct {
 	// reserve is the size of the heap's first segment.
 	reserve int
 	heap    heap.Heap
+	// crews are NVSHMEM's teams that this PE is in, by rising seat. The process's lock guards the list.
+	crews []*crew
 }
 
 var process struct {
@@ -69,6 +71,7 @@ type card struct {
 	// World is 0 until lccl has one.
 	World   uint64
 	Reserve int
+	Native  bool
 }
 
 // join returns the team of s's ranks, and starts or borrows the world if they have none.
@@ -93,7 +96,7 @@ func join(ctx context.Context, s *gpu.Setup) (t *team, err error) {
 		if err != nil {
 			return err
 		}
-		t = &team{world: process.world, rank: s.Rank}
+		t = &team{world: process.world, rank: s.Rank, wantsNative: mine.Native}
 		for r, c := range cards {
 			if !c.Status.Usable() {
 				c.PE = r
@@ -130,11 +133,11 @@ func introduce(s *gpu.Setup) (*library.Library, card, error) {
 	case state.Status != library.Unstarted && !state.Status.Usable():
 		err = fmt.Errorf("other code in its process has failed to start it, and left it with status %d", state.Status)
 	case w == nil:
-		return lib, card{State: state, Reserve: settings.ReserveMiB << 20}, nil
+		return lib, card{State: state, Reserve: settings.ReserveMiB << 20, Native: settings.Native}, nil
 	case w.device != s.Device:
 		err = fmt.Errorf("a process has one GPU for it, which here is GPU %d, not GPU %d", w.device.Ordinal, s.Device.Ordinal)
 	default:
-		return lib, card{state, w.id, w.reserve}, nil
+		return lib, card{state, w.id, w.reserve, settings.Native}, nil
 	}
 	return nil, card{}, err
 }
@@ -152,6 +155,8 @@ func checkCards(cards []card) error {
 		case c.Reserve != first.Reserve:
 			return backends.Faultf(backends.ErrMismatch, []int{0, r}, "rank %d has %s=%d, but rank 0 has %d",
 				r, setting.NVSHMEMReserve, c.Reserve>>20, first.Reserve>>20)
+		case c.Native != first.Native:
+			return backends.Faultf(backends.ErrMismatch, []int{0, r}, "only one of rank 0 and rank %d has %s=1", r, setting.NVSHMEMNative)
 		}
 		taken[c.PE] = true
 	}

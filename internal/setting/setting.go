@@ -49,22 +49,28 @@ func Number(getenv func(string) string, name, what string, usual, least, most in
 	return n, nil
 }
 
-// NVSHMEMReserve names the variable of [GPU.ReserveMiB].
-const NVSHMEMReserve = "LCCL_NVSHMEM_RESERVE_MB"
+// These name the variables of [GPU.ReserveMiB] and [GPU.Native].
+const (
+	NVSHMEMReserve = "LCCL_NVSHMEM_RESERVE_MB"
+	NVSHMEMNative  = "LCCL_NVSHMEM_NATIVE"
+)
 
 // GPU has the variables for GPUs.
 type GPU struct {
 	Backend                  string
 	BlockingWait, CheckFirst bool
 	ReserveMiB               int
+	// Native asks for NVSHMEM's own collectives.
+	Native bool
 }
 
 // ReadGPU returns the variables for GPUs.
 func ReadGPU(getenv func(string) string) (s GPU, err error) {
-	var problems [4]error
+	var problems [5]error
 	s.Backend, problems[0] = Choice(getenv, "LCCL_CUDA_BACKEND", "auto", "lccl", "nccl", "nvshmem")
 	s.BlockingWait, problems[1] = Flag(getenv, "LCCL_BLOCKING_WAIT")
 	s.CheckFirst, problems[2] = Flag(getenv, "LCCL_CHECK_FIRST")
 	s.ReserveMiB, problems[3] = Number(getenv, NVSHMEMReserve, "a number of MiB", 256, 1, 1<<20)
+	s.Native, problems[4] = Flag(getenv, NVSHMEMNative)
 	return s, cmp.Or(problems[:]...)
 }

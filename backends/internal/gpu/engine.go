@@ -115,6 +115,12 @@ type Splitter interface {
 	Split(ctx context.Context, color int, s *Setup) (Engine, error)
 }
 
+// A Gatekeeper is an Engine that holds some collectives back until every rank's stream has reached them.
+type Gatekeeper interface {
+	// Late returns the ranks, if it knows of any, for which an operation is being held back.
+	Late() []int
+}
+
 // A Windower is an Engine that has windows. Operations may be running while one is made.
 type Windower interface {
 	// NewWindow is called by all ranks, with specs that are known to agree, and a host

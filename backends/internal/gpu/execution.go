@@ -349,6 +349,9 @@ func (e *execution) Awaited() ([]int, string) {
 	case e.op.Kind == backends.WaitSignal:
 		return nil, "a signal from any rank"
 	}
+	if late := e.heldFor(); late != nil {
+		return late, ranks.List(late) + " to reach it on the GPU"
+	}
 	var peers []int
 	for _, m := range messagesOf(e.op) {
 		peers = append(peers, m.Peer)
@@ -358,4 +361,14 @@ func (e *execution) Awaited() ([]int, string) {
 		return peers, "the GPU of " + ranks.List(peers) + ", to which it has been issued"
 	}
 	return nil, fmt.Sprintf("%s to finish it on rank %d's GPU; no rank is known to be late", e.slot.provider.Name(), me)
+}
+
+func (e *execution) heldFor() (late []int) {
+	_ = e.slot.use(func(engine Engine) error { // one that is not there holds nothing back
+		if keeper, ok := engine.(Gatekeeper); ok && !e.launching.isOver() {
+			late = keeper.Late()
+		}
+		return nil
+	})
+	return late
 }

@@ -1,14 +1,14 @@
 // A double of NVSHMEM's host library, over the driver's, for PEs that are processes of one machine.
 // Like NVSHMEM it waits without limit, and ends the process on a misuse or an error of CUDA's; it
-// does that too for some of what NVSHMEM leaves undefined. It has only calls that are allowed where
-// PEs share a GPU without MPS, so a program that wants any other cannot load it.
+// does that too for some of what NVSHMEM leaves undefined.
 //
 // PEs on different nodes do not map each other's heaps, and talk as through a network: a put
 // arrives late and out of order, until a quiet; its local side must be symmetric; and a transfer
 // with a PE that has exited ends the process. It reads:
 //   GPUSIM_NVSHMEM_NODE  the name of this PE's node
 //   GPUSIM_NVSHMEM_MPS   set if PEs that share a GPU do so through MPS
-//   GPUSIM_NVSHMEM_FAIL  "bootstrap" or "gpu", the stage at which this PE's start fails
+//   GPUSIM_NVSHMEM_FAIL  "bootstrap" or "gpu", the stage at which this PE's start fails;
+//                        or "collective", to kill it once all PEs are inside its second
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -16,6 +16,8 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <bit>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -31,12 +33,13 @@
 extern "C" {
 #define DECLARE(result, symbol, parameters, arguments) result symbol parameters;
 NVS_FUNCTIONS(DECLARE, DECLARE)
+NVS_TEAM_FUNCTIONS(DECLARE)
 void nvshmemx_hostlib_finalize();
 }
 
 namespace {
 
-constexpr int kMostPEs = 64, kBootstrapped = 1, kInternalError = 7;
+constexpr int kMostPEs = 64, kMostTeams = 64, kBootstrapped = 1, kInternalError = 7;
 constexpr size_t kHeapSize = size_t{4} << 30, kAlignment = 512, kJunkSize = 2 << 20;
 
 // A file that another process has open.
@@ -44,9 +47,23 @@ struct File {
   int process, descriptor;
 };
 
+// What must be the same on all PEs in a collective. Addresses are offsets in the heap.
+struct Operands {
+  size_t name, to, from, size;
+  int root;
+  bool operator==(const Operands &) const = default;
+};
+
+struct Team {
+  std::atomic<uint64_t> arrivals;
+  int pes[kMostPEs];
+  Operands operands[kMostPEs];
+};
+
 // What the PEs share. PE 0 makes it, and the unique id says where.
 struct Board {
-  std::atomic<uint64_t> arrivals;
+  std::atomic<uint64_t> arrivals, team_ids;
+  Team teams[kMostTeams];  // by id
   struct {
     File heap;
     size_t node, request;
@@ -322,3 +339,5 @@ void nvshmemx_quiet_on_stream(nvs_stream stream) {
   DeviceCall call;
   enqueue(stream, deliver);
 }
+
+#include "teams.h"

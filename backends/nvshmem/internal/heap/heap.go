@@ -20,6 +20,11 @@ const Alignment = 512
 // A Place means the same on every PE.
 type Place struct{ Segment, Offset int }
 
+// Compare orders places by segment, and then by offset.
+func (p Place) Compare(q Place) int {
+	return cmp.Or(cmp.Compare(p.Segment, q.Segment), cmp.Compare(p.Offset, q.Offset))
+}
+
 // A Block is a run of a segment.
 type Block struct {
 	Place
@@ -80,19 +85,30 @@ func Round(size int) int { return max((size+Alignment-1)/Alignment, 1) * Alignme
 
 // Take returns the first block of size bytes that is free, from firstSegment on.
 func (h *Heap) Take(size, firstSegment int) (_ Block, ok bool) {
+	return h.TakeFrom(size, Place{Segment: firstSegment})
+}
+
+// TakeFrom returns the first block of size bytes that is free, from an aligned place on.
+func (h *Heap) TakeFrom(size int, first Place) (_ Block, ok bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	size = Round(size)
-	i := slices.IndexFunc(h.free, func(b Block) bool { return b.Segment >= firstSegment && b.Size >= size })
+	skipped := func(b Block) int {
+		if b.Segment == first.Segment && b.Offset < first.Offset {
+			return first.Offset - b.Offset
+		}
+		return 0
+	}
+	i := slices.IndexFunc(h.free, func(b Block) bool { return b.Segment >= first.Segment && b.Size-skipped(b) >= size })
 	if i < 0 {
 		return Block{}, false
 	}
 	h.serial++
-	taken := Block{h.free[i].Place, size, h.serial}
-	h.free[i].Offset += size
-	if h.free[i].Size -= size; h.free[i].Size == 0 {
-		h.free = slices.Delete(h.free, i, i+1)
-	}
+	run := h.free[i]
+	before := Block{Place: run.Place, Size: skipped(run)}
+	taken := Block{Place{run.Segment, run.Offset + before.Size}, size, h.serial}
+	after := Block{Place: Place{run.Segment, taken.Offset + size}, Size: run.Size - before.Size - size}
+	h.free = slices.Replace(h.free, i, i+1, slices.DeleteFunc([]Block{before, after}, func(b Block) bool { return b.Size == 0 })...)
 	if h.live == nil {
 		h.live = map[uint64]bool{}
 	}
@@ -117,9 +133,7 @@ func (h *Heap) Retire(b Block, partners map[int]uint64) {
 }
 
 func (h *Heap) release(b Block) {
-	i, _ := slices.BinarySearchFunc(h.free, b, func(x, y Block) int {
-		return cmp.Or(cmp.Compare(x.Segment, y.Segment), cmp.Compare(x.Offset, y.Offset))
-	})
+	i, _ := slices.BinarySearchFunc(h.free, b, func(x, y Block) int { return x.Compare(y.Place) })
 	h.free = slices.Insert(h.free, i, b)
 	for _, left := range []int{i, i - 1} {
 		if left >= 0 && left+1 < len(h.free) {

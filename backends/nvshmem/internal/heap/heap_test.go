@@ -39,14 +39,14 @@ func TestTakesTheFirstFit(t *testing.T) {
 			taken = slices.Delete(taken, i, i+1)
 			continue
 		}
-		units, first := 1+rng.IntN(12), rng.IntN(2)
+		units, first, firstUnit := 1+rng.IntN(12), rng.IntN(2), rng.IntN(2)*rng.IntN(25)
 		var want []heap.Place
-		for segment := first; segment < len(oracle); segment++ {
-			if at := bytes.Index(oracle[segment], make([]byte, units)); at >= 0 {
-				want = append(want, heap.Place{Segment: segment, Offset: at * unit})
+		for segment, skip := first, firstUnit; segment < len(oracle); segment, skip = segment+1, 0 {
+			if at := bytes.Index(oracle[segment][skip:], make([]byte, units)); at >= 0 {
+				want = append(want, heap.Place{Segment: segment, Offset: (skip + at) * unit})
 			}
 		}
-		b, ok := h.Take(units*unit-rng.IntN(unit), first)
+		b, ok := h.TakeFrom(units*unit-rng.IntN(unit), heap.Place{Segment: first, Offset: firstUnit * unit})
 		if require.Equal(t, want != nil, ok); ok {
 			require.Equal(t, want[0], b.Place)
 			require.Equal(t, units*unit, b.Size)

@@ -9,13 +9,20 @@
   static void(*loaded_##symbol) parameters;                \
   void nvs_##symbol parameters { loaded_##symbol arguments; }
 NVS_FUNCTIONS(DEFINE, DEFINE_VOID)
+NVS_TEAM_FUNCTIONS(DEFINE)
 
-const char *nvs_resolve(void *library) {
 #define RESOLVE(result, symbol, parameters, arguments)                  \
   if ((*(void **)&loaded_##symbol = dlsym(library, #symbol)) == NULL) { \
     return #symbol;                                                     \
   }
+
+const char *nvs_resolve(void *library) {
   NVS_FUNCTIONS(RESOLVE, RESOLVE)
+  return NULL;
+}
+
+const char *nvs_resolve_teams(void *library) {
+  NVS_TEAM_FUNCTIONS(RESOLVE)
   return NULL;
 }
 
@@ -34,4 +41,9 @@ int nvs_start(const nvs_uniqueid *id, int rank, int ranks) {
   kept = *id;
   int result = nvs_nvshmemx_set_attr_uniqueid_args(rank, ranks, &kept, &attr);
   return result != 0 ? result : nvs_nvshmemx_hostlib_init_attr(NVS_INIT_WITH_UNIQUEID, &attr);
+}
+
+int nvs_reduce(nvs_reduction *reduction, nvs_team team, nvs_pointer to, nvs_pointer from,
+               size_t count, nvs_stream stream) {
+  return reduction(team, to, from, count, stream);
 }

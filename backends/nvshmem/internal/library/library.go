@@ -24,6 +24,10 @@ const soname = "libnvshmem_host.so.3"
 // A Library is the process's NVSHMEM. Its methods may be called from any goroutine.
 type Library struct {
 	Version string
+	// Lacks names a function that the library would need for teams, or is empty.
+	Lacks string
+
+	reductions map[Call]*C.nvs_reduction
 
 	turn  chan struct{}
 	whole context.Context // ends when the library is broken
@@ -44,6 +48,7 @@ var open = sync.OnceValues(func() (*Library, error) {
 	var major, minor, patch C.int
 	C.nvs_nvshmemx_vendor_get_version_info(&major, &minor, &patch)
 	l := &Library{Version: fmt.Sprintf("%d.%d.%d", major, minor, patch), turn: make(chan struct{}, 1)}
+	l.resolveTeams(handle)
 	l.whole, l.end = context.WithCancelCause(context.Background())
 	return l, nil
 })

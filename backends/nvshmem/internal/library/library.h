@@ -35,7 +35,23 @@ typedef struct {
   nvs_init_args args;
 } nvs_init_attr;
 
+typedef int32_t nvs_team;
+
+/* This is the second version, the first that has an id. */
+typedef struct {
+  int version, num_contexts;
+  uint64_t uniqueid;
+  char padding[48];
+} nvs_team_config;
+
+/* The type of each nvshmemx_TYPE_OP_reduce_on_stream, and of each reducescatter. */
+typedef int nvs_reduction(nvs_team team, nvs_pointer to, nvs_pointer from, size_t count,
+                          nvs_stream stream);
+
 enum {
+  NVS_TEAM_CONFIG_VERSION = (2 << 16) + sizeof(nvs_team_config),
+  NVS_TEAM_CONFIG_UNSET = -1,
+  NVS_TEAM_CONFIG_MASK_UNIQUEID = 2,
   NVS_INIT_WITH_UNIQUEID = 8,
   NVS_STATUS_NOT_INITIALIZED = 0,
   NVS_STATUS_IS_INITIALIZED = 2,
@@ -67,16 +83,33 @@ enum {
   V(void, nvshmemx_signal_op_on_stream, (nvs_pointer at, uint64_t value, int op, int pe, \
     nvs_stream stream), (at, value, op, pe, stream)) \
   V(void, nvshmemx_quiet_on_stream, (nvs_stream stream), (stream))
+
+/* These and the reductions end the process there. An older NVSHMEM may lack them. */
+#define NVS_TEAM_FUNCTIONS(X) \
+  X(int, nvshmemx_team_get_uniqueid, (uint64_t *id), (id)) \
+  X(int, nvshmemx_team_init, (nvs_team *team, nvs_team_config *config, long mask, int size, \
+    int rank), (team, config, mask, size, rank)) \
+  X(int, nvshmemx_barrier_on_stream, (nvs_team team, nvs_stream stream), (team, stream)) \
+  X(int, nvshmemx_broadcastmem_on_stream, (nvs_team team, nvs_pointer to, nvs_pointer from, \
+    size_t size, int root, nvs_stream stream), (team, to, from, size, root, stream)) \
+  X(int, nvshmemx_fcollectmem_on_stream, (nvs_team team, nvs_pointer to, nvs_pointer from, \
+    size_t size, nvs_stream stream), (team, to, from, size, stream)) \
+  X(int, nvshmemx_alltoallmem_on_stream, (nvs_team team, nvs_pointer to, nvs_pointer from, \
+    size_t size, nvs_stream stream), (team, to, from, size, stream))
 /* clang-format on */
 
 #define NVS_DECLARE(result, symbol, parameters, arguments) result nvs_##symbol parameters;
 NVS_FUNCTIONS(NVS_DECLARE, NVS_DECLARE)
+NVS_TEAM_FUNCTIONS(NVS_DECLARE)
 
-/* Finds the functions in an open library. Returns null, or the name of one that it lacks. */
+/* These find the functions in an open library, and return null, or the name of one it lacks. */
 const char *nvs_resolve(void *library);
+const char *nvs_resolve_teams(void *library);
 
 /* These return NVSHMEM's result, which is 0 on success. nvs_start is called at most once. */
 int nvs_new_id(nvs_uniqueid *id);
 int nvs_start(const nvs_uniqueid *id, int rank, int ranks);
+int nvs_reduce(nvs_reduction *reduction, nvs_team team, nvs_pointer to, nvs_pointer from,
+               size_t count, nvs_stream stream);
 
 #endif /* LCCL_NVSHMEM_LIBRARY_H */

@@ -37,6 +37,7 @@ func TestNVIDIAsLibraryHasTheSymbolsAndFailsWithoutExiting(t *testing.T) {
 	lib, err := library.Open()
 	require.NoError(t, err)
 	require.Regexp(t, `^3\.\d+\.\d+$`, lib.Version)
+	require.Empty(t, lib.Lacks)
 	state, err := lib.State()
 	require.NoError(t, err)
 	require.Equal(t, library.State{Status: library.Unstarted}, state)

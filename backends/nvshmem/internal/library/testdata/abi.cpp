@@ -6,6 +6,18 @@
 
 #define CHECK(result, symbol, parameters, arguments) SAME_FUNCTION(result parameters, symbol);
 NVS_FUNCTIONS(CHECK, CHECK)
+NVS_TEAM_FUNCTIONS(CHECK)
+
+#define CHECK_REDUCTION(name, type, op)                                    \
+  SAME_FUNCTION(nvs_reduction, nvshmemx_##name##_##op##_reduce_on_stream); \
+  SAME_FUNCTION(nvs_reduction, nvshmemx_##name##_##op##_reducescatter_on_stream);
+NVSHMEMI_REPT_FOR_BITWISE_REDUCE_TYPES(CHECK_REDUCTION, and)
+NVSHMEMI_REPT_FOR_BITWISE_REDUCE_TYPES(CHECK_REDUCTION, or)
+NVSHMEMI_REPT_FOR_BITWISE_REDUCE_TYPES(CHECK_REDUCTION, xor)
+NVSHMEMI_REPT_FOR_STANDARD_REDUCE_TYPES(CHECK_REDUCTION, min)
+NVSHMEMI_REPT_FOR_STANDARD_REDUCE_TYPES(CHECK_REDUCTION, max)
+NVSHMEMI_REPT_FOR_STANDARD_REDUCE_TYPES(CHECK_REDUCTION, sum)
+NVSHMEMI_REPT_FOR_STANDARD_REDUCE_TYPES(CHECK_REDUCTION, prod)
 
 SAME_TYPE(nvs_stream, cudaStream_t);
 SAME_TYPE(nvs_pointer, void *);
@@ -27,6 +39,15 @@ SAME_TYPE(nvs_init_attr, nvshmemx_init_attr_v1);
 SAME_FIELD(nvs_init_attr, version, nvshmemx_init_attr_v1, version);
 SAME_FIELD(nvs_init_attr, mpi_comm, nvshmemx_init_attr_v1, mpi_comm);
 SAME_FIELD(nvs_init_attr, args, nvshmemx_init_attr_v1, args);
+
+SAME_TYPE(nvs_team, nvshmem_team_t);
+SAME_TYPE(nvs_team_config, nvshmem_team_config_v2);
+SAME_FIELD(nvs_team_config, version, nvshmem_team_config_v2, version);
+SAME_FIELD(nvs_team_config, num_contexts, nvshmem_team_config_v2, num_contexts);
+SAME_FIELD(nvs_team_config, uniqueid, nvshmem_team_config_v2, uniqueid);
+SAME_CONSTANT(NVS_TEAM_CONFIG_VERSION, NVSHMEMI_TEAM_CONFIG_VERSION_2_IDENTIFIER);
+SAME_CONSTANT(NVS_TEAM_CONFIG_UNSET, TEAM_CONFIG_SCALAR_INVALID);
+SAME_CONSTANT(NVS_TEAM_CONFIG_MASK_UNIQUEID, NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID);
 
 constexpr nvshmemx_uniqueid_t kID = NVSHMEMX_UNIQUEID_INITIALIZER;
 constexpr nvshmemx_init_args_v1 kArgs = NVSHMEMX_INIT_ARGS_INITIALIZER;
