@@ -37,7 +37,7 @@ func TestConformanceOfNativeCollectives(t *testing.T) {
 
 func TestConformanceOnOneGPUWithoutMPS(t *testing.T) {
 	o := conformance("EveryKind", "KnownAnswers", "Messages", "Windows")
-	o.SharedGPU = true
+	o.SharedGPU, o.RegisteredWindows = true, true
 	devicetest.Run(t, o)
 }
 

@@ -20,7 +20,12 @@ import (
 )
 
 // New returns the backend. It opens nothing until ranks connect.
-func New() backends.DeviceBackend { return gpu.NewBackend(lccl.New(), provider{}) }
+//
+// Windows of registered memory are those of lccl's own engine. NVSHMEM registers only whole
+// allocations of cuMemCreate's, in multiples of its heap's granularity, and with all PEs at once.
+func New() backends.DeviceBackend {
+	return gpu.WithWindowsOf(gpu.NewBackend(lccl.New(), provider{}), lccl.NewCUDA())
+}
 
 type provider struct{}
 

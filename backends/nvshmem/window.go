@@ -30,10 +30,7 @@ const (
 
 // NewWindow implements [gpu.Windower].
 func (e *engine) NewWindow(ctx context.Context, host gpu.Host, spec backends.WindowSpec) (_ backends.Window, err error) {
-	switch {
-	case spec.Memory.DType() != 0:
-		return nil, unsupportedf(nil, "NVSHMEM reaches only its own heap, so it cannot register memory: let the window allocate")
-	case spec.Count > maxWindow/spec.DType.Size() || spec.Signals > maxWindow/signalSize:
+	if spec.Count > maxWindow/spec.DType.Size() || spec.Signals > maxWindow/signalSize {
 		return nil, unsupportedf(nil, "NVSHMEM has no room for %d %v and %d signals", spec.Count, spec.DType, spec.Signals)
 	}
 	w := &window{engine: e, dtype: spec.DType, count: spec.Count, signals: heap.Round(spec.Count * spec.DType.Size())}
@@ -45,6 +42,12 @@ func (e *engine) NewWindow(ctx context.Context, host gpu.Host, spec backends.Win
 		return nil, err
 	}
 	return w, nil
+}
+
+// Owns implements [gpu.HeapWindower].
+func (e *engine) Owns(w backends.Window) bool {
+	own, ok := w.(*window)
+	return ok && own.engine == e
 }
 
 func (w *window) Memory(rank int) (backends.Buffer, bool) {

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
 )
 
@@ -118,6 +119,28 @@ func TestAWindowMayBeItsOwnSource(t *testing.T) {
 	})
 }
 
+func TestARegisteredWindowWorksBesideASymmetricOne(t *testing.T) {
+	job{size: 2}.run(t, func(r *rank) {
+		g, peer := r.connected("all"), 1-r.me
+		var block cuda.Pointer
+		r.Must(func() (err error) {
+			block, err = cuda.Alloc(4 * 8)
+			return err
+		})
+		memory, err := backends.DeviceMemory(uintptr(block), 4, backends.Int64)
+		require.NoError(t, err)
+		registered, err := g.newWindow(backends.WindowSpec{Count: 4, Signals: 1, Memory: memory})
+		require.NoError(t, err)
+		symmetric, own := g.window(4, 0)
+
+		g.do(put(peer, r.tensor(ramp(4, r.me, 3)), backends.Access{Window: registered, Value: 1, Update: backends.Set}),
+			on(backends.WaitSignal, peer, backends.Access{Window: registered, Value: 1}),
+			put(peer, memory, backends.Access{Window: symmetric}), barrier)
+		require.Equal(t, ramp(4, peer, 3), r.values(memory))
+		require.Equal(t, ramp(4, r.me, 3), r.values(own))
+	})
+}
+
 func TestARefusedWindowHarmsNothing(t *testing.T) {
 	const beyondTheReserve = 1 << 18
 	job{size: 3}.run(t, func(r *rank) {
@@ -128,7 +151,7 @@ func TestARefusedWindowHarmsNothing(t *testing.T) {
 			require.ErrorContains(t, err, want)
 			g.checkSum(3)
 		}
-		refuses(all, backends.WindowSpec{Count: 3, Memory: r.tensor(ramp(3, 0, 0))}, "cannot register memory")
+		refuses(all, backends.WindowSpec{Count: 3, Memory: r.tensor(ramp(3, 0, 0))}, "not from cudaMalloc")
 		refuses(all, backends.WindowSpec{Count: 1 << 59}, "no room")
 		refuses(all, backends.WindowSpec{Count: 1 << 40}, "no room")
 		if r.me < 2 {

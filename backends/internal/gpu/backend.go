@@ -20,7 +20,7 @@ type backend struct {
 type policy struct {
 	name  string
 	first Provider
-	// second, if set, has the windows where first has none.
+	// second, if set, has the windows that first cannot have.
 	second Provider
 	// lenient gives second the placements and operations that first cannot serve, too.
 	lenient bool
@@ -31,7 +31,7 @@ func NewBackend(host backends.Collectives, provider Provider) backends.DeviceBac
 	return &backend{host, policy{name: provider.Name(), first: provider}}
 }
 
-// WithWindowsOf returns first, with the windows of second. Both come from [NewBackend].
+// WithWindowsOf returns first, with second for the windows that it cannot have. Both come from [NewBackend].
 func WithWindowsOf(first, second backends.DeviceBackend) backends.DeviceBackend {
 	b := *first.(*backend)
 	b.second = second.(*backend).first

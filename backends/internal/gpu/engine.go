@@ -129,6 +129,12 @@ type Windower interface {
 	NewWindow(ctx context.Context, host Host, spec backends.WindowSpec) (backends.Window, error)
 }
 
+// A HeapWindower is a Windower that cannot register memory, and is never asked to: see [WithWindowsOf].
+type HeapWindower interface {
+	// Owns reports whether it made a window.
+	Owns(w backends.Window) bool
+}
+
 // A Span is a run of device memory. One that is empty may have any address.
 type Span struct {
 	Pointer cuda.Pointer

@@ -176,7 +176,7 @@ func (e *execution) route() (*slot, error) {
 	c, timeout := e.comm, cmp.Or(e.op.Launch.Timeout, defaultTimeout)
 	s := c.slot(e.link, 0, timeout, c.buildFirst)
 	if isClosed(s.ready) && s.err == nil && s.provider != c.second && c.second != nil {
-		if e.op.Access != nil && !hasWindows(s) ||
+		if e.op.Access != nil && !mayOwn(s, e.op.Access.Window) ||
 			c.lenient && e.op.Kind.IsCollective() && s.provider.Check(c.device, e.op) != nil {
 			s = c.slot(e.link, 1, timeout, c.buildSecond)
 		}

@@ -33,7 +33,11 @@ func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) 
 		return nil, c.fail(err)
 	}
 	defer func() { _ = host.Close() }() // ours never fails
-	if err = agreeOn(ctx, host, spec); err == nil {
+	// The ranks agree first, since they must all connect the second engine, or none.
+	if err = agreeOn(ctx, host, spec); err == nil && spec.Memory.DType() != 0 && !mayOwn(s, nil) {
+		s, err = c.await(ctx, 1, c.buildSecond)
+	}
+	if err == nil {
 		err = s.use(func(e Engine) (err error) {
 			window, err = e.(Windower).NewWindow(ctx, host, spec)
 			return err
@@ -51,6 +55,18 @@ func hasWindows(s *slot) (has bool) {
 		return nil
 	})
 	return has
+}
+
+// mayOwn reports whether a window can be of s's making. Nil stands for any of registered memory.
+func mayOwn(s *slot, w backends.Window) (may bool) {
+	_ = s.use(func(e Engine) error { // one that is not there owns none
+		if _, may = e.(Windower); may {
+			heap, only := e.(HeapWindower)
+			may = !only || heap.Owns(w)
+		}
+		return nil
+	})
+	return may
 }
 
 func agreeOn(ctx context.Context, host Host, spec backends.WindowSpec) error {
