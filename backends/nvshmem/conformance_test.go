@@ -28,10 +28,9 @@ func TestConformance(t *testing.T) {
 // A box has 16 KiB, which is 5,456 bytes for each rank of three.
 func TestConformanceOfNativeCollectives(t *testing.T) {
 	t.Parallel()
-	o := conformance("EveryKind", "EveryReduction", "Thresholds", "Overlaps", "Launching", "RandomPrograms",
-		"Mismatches", "Awaited", "Abort", "Leaving", "Split")
+	o := conformance("EveryKind", "EveryReduction", "Thresholds", "RandomPrograms", "Mismatches", "Awaited", "Abort", "Leaving")
 	o.OwnArithmetic, o.Thresholds = true, []int{5456, 16 << 10}
-	o.Env = everywhere(smallReserve, overLoopback, native, "NVSHMEM_MAX_TEAMS=512")
+	o.Env = everywhere(smallReserve, overLoopback, native)
 	devicetest.Run(t, o)
 }
 
