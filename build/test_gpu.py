@@ -21,7 +21,15 @@ from pathlib import Path
 from typing import Any
 
 PACK = Path(__file__).absolute().parent
-BACKENDS = ("auto", "lccl", "nccl", "nvshmem")
+# The variables that choose each backend. The native route gets room for the subgroups' teams.
+BACKENDS = {
+    **{name: {"LCCL_CUDA_BACKEND": name} for name in ("auto", "lccl", "nccl", "nvshmem")},
+    "nvshmem-native": {
+        "LCCL_CUDA_BACKEND": "nvshmem",
+        "LCCL_NVSHMEM_NATIVE": "1",
+        "NVSHMEM_MAX_TEAMS": "512",
+    },
+}
 SUITES = ("conformance", "groups", "ddp", "fsdp2", "windows")
 MOST_RANKS = 8
 QUOTED_LINES = 25
@@ -100,10 +108,10 @@ class Plan:
             command = [sys.executable, "-m", "lccl", "bench", f"--device={self.device}", *options]
             command += [f"--ranks={self.ranks}", "--sizes=8,4K,64K,256K,25M"]
             command += [f"--json={self.results / f'bench-{backend}-{mode}.json'}"]
-            self.add(f"bench/{backend}/{mode}", *command, LCCL_CUDA_BACKEND=backend)
+            self.add(f"bench/{backend}/{mode}", *command, **BACKENDS[backend])
 
     def _variables(self, backend: str, rank: int) -> Environment:
-        variables = {"LCCL_CUDA_BACKEND": backend}
+        variables = dict(BACKENDS[backend])
         if backend == "nccl" and self.shared:  # It refuses, unless it takes ranks for hosts.
             variables.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
         return variables
@@ -288,7 +296,7 @@ def main() -> None:
             plan.add_suites(backend)
         if not args.rehearse:
             plan.add_go_tests(args.limit)
-            for backend in BACKENDS[1:]:
+            for backend in list(BACKENDS)[1:]:
                 plan.add_benchmarks(backend)
         steps = [step for step in plan.steps if re.search(args.only, step.name)]
         if not steps:
