@@ -150,6 +150,29 @@ func TestANativeCollectiveWaitsForALateStreamOutsideNVSHMEM(t *testing.T) {
 	})
 }
 
+// Operations are compared in order, so an earlier one that is left unattended leaves the meeting alone to notice.
+func TestRanksThatDifferLaunchNoNativeCollective(t *testing.T) {
+	gpusim.Need(t)
+	job{size: 2, env: everywhere(native)}.run(t, func(r *rank) {
+		g := r.connected("all")
+		var started []backends.DeviceExecution
+		for i, reduce := range []backends.ReduceOp{backends.Avg, []backends.ReduceOp{backends.Min, backends.Max}[r.me]} {
+			op, _ := g.sum(10)
+			op.Reduce = reduce
+			e, err := g.start(op)
+			require.NoError(t, err)
+			launched, err := e.Launch(200 * time.Millisecond)
+			require.NoError(t, err)
+			require.Equal(t, i == 0, launched)
+			started = append(started, e)
+		}
+		r.meet("held")
+		_ = finish(started[0]) // the failure may overtake it
+		requireFault(t, finish(started[1]), backends.ErrMismatch, 0, 1)
+		require.Zero(t, nativeCalls())
+	})
+}
+
 func TestADeathBeforeANativeCollectiveLeavesNothingRunning(t *testing.T) {
 	gpusim.Need(t)
 	job{size: 3, killed: 1, env: everywhere(native, fourTeams)}.run(t, func(r *rank) {
