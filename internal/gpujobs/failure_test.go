@@ -72,6 +72,7 @@ func TestARankThatHasLeft(t *testing.T) {
 			j.run(t, func(r *rank) {
 				if when == "Connected" {
 					r.sum(r.group)
+					r.meet() // or the failure could catch a rank that has yet to finish the sum
 				}
 				if r.me == culprit {
 					r.NoError(r.group.Close())

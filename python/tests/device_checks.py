@@ -286,8 +286,12 @@ def check_a_late_rank_is_named(device):
         assert_sums(device, pair, group)
     if rank == 0:
         group.set_timeout(timedelta(seconds=1))
-        work = dist.all_reduce(torch.ones(5, device=device), group=group, async_op=True)
-        message = refusal(dist.DistBackendError, lambda: work.wait(timedelta(minutes=1)))
+
+        def launch_and_wait():  # With NVSHMEM's own collectives, it is the launch that raises.
+            work = dist.all_reduce(torch.ones(5, device=device), group=group, async_op=True)
+            work.wait(timedelta(minutes=1))
+
+        message = refusal(dist.DistBackendError, launch_and_wait)
         assert re.search(r"lccl.*: .*\brank 1\b", message), message
     dist.barrier()
     dist.destroy_process_group(group)

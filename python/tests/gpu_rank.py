@@ -4,7 +4,6 @@ Usage: gpu_rank.py SUITE cuda|cpu STORE_URL RANK SIZE
 """
 
 import faulthandler
-import os
 import signal
 import sys
 from datetime import timedelta
@@ -23,7 +22,7 @@ def can_add_to_signals(device):
     device_checks.assert_sums(device, range(dist.get_world_size()))  # NVSHMEM's world comes first.
     group, refused = dist.new_group(), torch.zeros(1)
     try:
-        with lccl.Window(1, device=device, group=group) as window:
+        with lccl.Window.register(torch.zeros(1, device=device), group=group) as window:
             window.signal(0)
     except RuntimeError as error:
         print("adding to a signal:", error)
@@ -35,8 +34,7 @@ def can_add_to_signals(device):
 
 
 def check_windows(device):
-    registered = (False,) if os.environ.get("LCCL_CUDA_BACKEND") == "nvshmem" else (False, True)
-    window_checks.check_windows(device, registered=registered, adds=can_add_to_signals(device))
+    window_checks.check_windows(device, adds=can_add_to_signals(device))
 
 
 SUITES = {

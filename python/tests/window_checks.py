@@ -114,9 +114,9 @@ def check_permute(device, group):
     assert_holds(mine, drawn(shift[rank], 2, 1500))
 
 
-def check_windows(device, group=None, *, registered=(False, True), adds=True):
-    """Run every check. NVSHMEM cannot register, and GPUs cannot add to a signal over PCIe."""
-    for registers in registered:
+def check_windows(device, group=None, *, adds=True):
+    """Run every check. GPUs cannot add to a signal over PCIe."""
+    for registers in (False, True):
         for dtype, width in [(torch.uint8, 3), (torch.bfloat16, 1027), (torch.float64, 40_001)]:
             check_puts_and_gets(device, group, registers, dtype, width)
         check_signals(device, group, registers, adds)
