@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/shm"
 	"lccl/backends/lccl/internal/tcp"
@@ -251,7 +252,7 @@ func (b *builder) attachKnown(ctx context.Context) (err error) {
 		return false, nil
 	})
 	if err != nil && ctx.Err() != nil {
-		return givenUp(ctx, neighbors[:1], ranks.List(neighbors[:1]))
+		return connecting.GivenUp(ctx, neighbors[:1], ranks.List(neighbors[:1]))
 	}
 	return err
 }
@@ -310,7 +311,7 @@ func (b *builder) finish(ctx context.Context, contacts [][]netip.AddrPort) (*com
 		err = c.remote.awaitNeighbors(ctx)
 	}
 	if err == nil {
-		err = c.run(ctx, &backends.Op{Kind: backends.Barrier})
+		err = connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier})
 	}
 	b.discard() // the door, which must close before the bus does
 	if err != nil {
@@ -321,25 +322,4 @@ func (b *builder) finish(ctx context.Context, contacts [][]netip.AddrPort) (*com
 	b.settings.log("connected", "rank", b.rank, "ranks", b.size(), "hosts", len(b.placement.hosts),
 		"shares memory with", b.placement.neighbors(b.rank), "listens at", c.remote.addresses())
 	return c, nil
-}
-
-// run runs one of the engine's own operations, and fails the communicator if ctx ends first.
-func (c *communicator) run(ctx context.Context, op *backends.Op) error {
-	const lookEvery = 20 * time.Millisecond
-	execution, err := c.Start(op)
-	for done := err != nil; !done; {
-		if done, err = execution.Advance(lookEvery); !done && ctx.Err() != nil {
-			late, who := execution.Awaited()
-			c.Abort(givenUp(ctx, late, who))
-		}
-	}
-	return err
-}
-
-// givenUp returns the error for a set-up that ctx ended while it waited for late.
-func givenUp(ctx context.Context, late []int, who string) error {
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return backends.Faultf(backends.ErrTimeout, late, "while connecting, waited for %s", who)
-	}
-	return fmt.Errorf("while connecting, waiting for %s: %w", who, context.Cause(ctx))
 }

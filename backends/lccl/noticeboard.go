@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/internal/ranks"
 	"lccl/store"
 )
@@ -34,7 +35,7 @@ func share[T any](ctx context.Context, b *noticeboard, topic string, mine T) ([]
 	byRank, err := collect(ctx, b, topic, mine)
 	if err != nil && ctx.Err() != nil {
 		absent := b.absent(ctx, topic)
-		return nil, givenUp(ctx, absent, ranks.List(absent))
+		return nil, connecting.GivenUp(ctx, absent, ranks.List(absent))
 	} else if err != nil {
 		return nil, fmt.Errorf("while connecting: %w", err)
 	}

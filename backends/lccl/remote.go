@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/pace"
 	"lccl/backends/lccl/internal/tcp"
 	"lccl/internal/poll"
@@ -58,7 +59,7 @@ func (r *remote) awaitNeighbors(ctx context.Context) error {
 	health := &r.comm.health
 	err := poll.Until(ctx, func() (bool, error) { return len(r.node.Unwatched()) == 0, health.err() })
 	if late := r.node.Unwatched(); err != nil && ctx.Err() != nil {
-		return health.fail(givenUp(ctx, late, ranks.List(late)))
+		return health.fail(connecting.GivenUp(ctx, late, ranks.List(late)))
 	}
 	return err
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/auth"
 )
 
@@ -64,7 +65,7 @@ func split(ctx context.Context, s backends.Split) (*communicator, error) {
 
 func gatherFor[T backends.Element](ctx context.Context, c *communicator, mine, all []T) error {
 	in, out := backends.Slice(mine), backends.Slice(all)
-	return c.run(ctx, &backends.Op{Kind: backends.AllGather, DType: in.DType(), Shape: splitShape, In: in, Out: out})
+	return connecting.Run(ctx, c, &backends.Op{Kind: backends.AllGather, DType: in.DType(), Shape: splitShape, In: in, Out: out})
 }
 
 // childOf returns the builder of a clique of some of c's ranks. Kind and name tell it from c's other children.

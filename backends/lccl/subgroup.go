@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/internal/clock"
 	"lccl/internal/tags"
 )
@@ -45,7 +46,7 @@ func (c *communicator) spread(ctx context.Context, tag int, members []int, all [
 	pass := func(op backends.Op, peer int) {
 		if err == nil && peer < n {
 			op.DType, op.Peer, op.Tag = backends.Uint8, members[peer], tag
-			err = c.run(ctx, &op)
+			err = connecting.Run(ctx, c, &op)
 		}
 	}
 	span := 1

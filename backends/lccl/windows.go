@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/onesided"
 	"lccl/backends/lccl/internal/pace"
@@ -68,7 +69,7 @@ func (c *communicator) blamingSelf(err error) error {
 }
 
 func (c *communicator) meet(ctx context.Context) error {
-	return c.run(ctx, &backends.Op{Kind: backends.Barrier, Shape: windowShape})
+	return connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier, Shape: windowShape})
 }
 
 // agreeOn returns when every rank has come with the same spec.
@@ -76,7 +77,7 @@ func (c *communicator) agreeOn(ctx context.Context, spec backends.WindowSpec) er
 	const fields = 4
 	mine := []int64{int64(min(spec.Memory.DType(), 1)), int64(spec.Count), int64(spec.DType), int64(spec.Signals)}
 	all := make([]int64, fields*c.Size())
-	err := c.run(ctx, &backends.Op{
+	err := connecting.Run(ctx, c, &backends.Op{
 		Kind: backends.AllGather, DType: backends.Int64, Shape: windowShape, In: backends.Slice(mine), Out: backends.Slice(all),
 	})
 	specs := slices.Collect(slices.Chunk(all, fields))
@@ -146,7 +147,7 @@ func (c *communicator) shareHeap(ctx context.Context, secret auth.Secret, spec b
 	case isFault: // the others hear of it before the door closes
 		return nil, c.health.fail(c.blamingSelf(err))
 	case err != nil && ctx.Err() != nil:
-		return nil, givenUp(ctx, host.names[:1], fmt.Sprint("rank ", host.names[0]))
+		return nil, connecting.GivenUp(ctx, host.names[:1], fmt.Sprint("rank ", host.names[0]))
 	case err != nil:
 		return nil, c.leaderLost(err)
 	case door != nil:

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/internal/gpu"
 	"lccl/backends/nccl/internal/libnccl"
 	"lccl/internal/cuda"
@@ -145,7 +146,7 @@ func (e *engine) ready(ctx context.Context, err error) (gpu.Engine, error) {
 		return e, nil
 	}
 	if ctx.Err() != nil {
-		err = gpu.GivenUp(ctx, nil, "NCCL, which all ranks had reached (NCCL_DEBUG=INFO may say why)")
+		err = connecting.GivenUp(ctx, nil, "NCCL, which all ranks had reached (NCCL_DEBUG=INFO may say why)")
 	}
 	e.chores.start(e.discard)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTime)

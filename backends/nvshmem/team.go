@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/internal/gpu"
 	"lccl/backends/nvshmem/internal/heap"
 	"lccl/internal/cuda"
@@ -149,7 +150,7 @@ func reach(ctx context.Context, event cuda.Event) error {
 			return err
 		}
 		if ctx.Err() != nil {
-			return gpu.GivenUp(ctx, nil, "the GPU")
+			return connecting.GivenUp(ctx, nil, "the GPU")
 		}
 		time.Sleep(pause)
 	}

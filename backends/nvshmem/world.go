@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/internal/gpu"
 	"lccl/backends/nvshmem/internal/heap"
 	"lccl/backends/nvshmem/internal/library"
@@ -59,7 +60,7 @@ func exclusively(ctx context.Context, host gpu.Host, f func() error) error {
 		}
 		if ctx.Err() != nil {
 			busy := slices.Index(all, false)
-			return gpu.GivenUp(ctx, []int{busy}, fmt.Sprintf("rank %d, where another group is setting up NVSHMEM", busy))
+			return connecting.GivenUp(ctx, []int{busy}, fmt.Sprintf("rank %d, where another group is setting up NVSHMEM", busy))
 		}
 		time.Sleep(rand.N(20 * time.Millisecond))
 	}

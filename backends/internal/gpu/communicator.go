@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/bug"
 	"lccl/internal/cuda"
 	"lccl/internal/nvml"
 	"lccl/internal/tags"
@@ -242,7 +243,7 @@ func (c *communicator) closeEngines() {
 
 func (c *communicator) closeEngine(ctx context.Context, engine Engine) {
 	if engine != nil {
-		_ = guarded(func() error { // there is no one left to tell
+		_ = bug.Guard(func() error { // there is no one left to tell
 			return c.device.Do(func() error {
 				engine.Close(ctx)
 				return nil

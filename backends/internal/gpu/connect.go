@@ -5,12 +5,12 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/bug"
 	"lccl/internal/setting"
 )
 
@@ -39,7 +39,7 @@ func (c *communicator) slot(l *link, index int, timeout time.Duration, build bui
 	c.connecting.Go(func() {
 		ctx, stop := c.whileWell(context.Background(), timeout)
 		defer stop()
-		if s.err = guarded(func() error { return c.connect(ctx, l, index, build) }); s.err != nil {
+		if s.err = bug.Guard(func() error { return c.connect(ctx, l, index, build) }); s.err != nil {
 			s.err = c.fail(s.err)
 		}
 		c.mu.Lock()
@@ -49,15 +49,6 @@ func (c *communicator) slot(l *link, index int, timeout time.Duration, build bui
 		}
 	})
 	return s
-}
-
-func guarded(f func() error) (err error) {
-	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("a bug in lccl: %v\n%s", p, debug.Stack())
-		}
-	}()
-	return f()
 }
 
 // whileWell returns a context that ends after timeout, or soon after the group has failed on any rank.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/bug"
 	"lccl/internal/cuda"
 	"lccl/internal/ranks"
 )
@@ -188,7 +189,7 @@ func (e *execution) route() (*slot, error) {
 }
 
 func (e *execution) withEngine(f func(Engine) error) error {
-	err := guarded(func() error { return e.comm.device.Do(func() error { return e.slot.use(f) }) })
+	err := bug.Guard(func() error { return e.comm.device.Do(func() error { return e.slot.use(f) }) })
 	if err == nil {
 		return nil
 	}

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 )
 
 // A Host is a communicator of lccl's own engine for host memory.
@@ -50,28 +50,6 @@ func everyone(host Host) []int {
 	return members
 }
 
-// Run runs a set-up operation on host, and fails host if ctx ends first.
-func Run(ctx context.Context, host Host, op *backends.Op) error {
-	const lookEvery = 20 * time.Millisecond
-	op.DType = max(op.In.DType(), op.Out.DType())
-	execution, err := host.Start(op)
-	for done := err != nil; !done; {
-		if done, err = execution.Advance(lookEvery); !done && ctx.Err() != nil {
-			late, who := execution.Awaited()
-			host.Abort(GivenUp(ctx, late, who))
-		}
-	}
-	return err
-}
-
-// GivenUp returns the error for a set-up that ctx ended while it waited for who, which are the ranks late.
-func GivenUp(ctx context.Context, late []int, who string) error {
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return backends.Faultf(backends.ErrTimeout, late, "while connecting, waited for %s", who)
-	}
-	return fmt.Errorf("while connecting, waiting for %s: %w", who, context.Cause(ctx))
-}
-
 // Share returns every rank's value. As JSON, each has at most 1 KiB.
 func Share[T any](ctx context.Context, host Host, mine T) ([]T, error) {
 	const room = 1024
@@ -81,7 +59,8 @@ func Share[T any](ctx context.Context, host Host, mine T) ([]T, error) {
 	}
 	padded, all := slices.Repeat([]byte(" "), room), make([]byte, room*host.Size())
 	copy(padded, encoded)
-	if err := Run(ctx, host, &backends.Op{Kind: backends.AllGather, In: backends.Slice(padded), Out: backends.Slice(all)}); err != nil {
+	op := backends.Op{Kind: backends.AllGather, DType: backends.Uint8, In: backends.Slice(padded), Out: backends.Slice(all)}
+	if err := connecting.Run(ctx, host, &op); err != nil {
 		return nil, err
 	}
 	values := make([]T, host.Size())

@@ -1,0 +1,32 @@
+// Package connecting has what every backend needs while it sets something up under a context.
+package connecting
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"lccl/backends"
+)
+
+// Run runs one of a backend's own operations, and fails c if ctx ends first.
+func Run(ctx context.Context, c backends.Communicator, op *backends.Op) error {
+	const lookEvery = 20 * time.Millisecond
+	execution, err := c.Start(op)
+	for done := err != nil; !done; {
+		if done, err = execution.Advance(lookEvery); !done && ctx.Err() != nil {
+			late, who := execution.Awaited()
+			c.Abort(GivenUp(ctx, late, who))
+		}
+	}
+	return err
+}
+
+// GivenUp returns the error for a set-up that ctx ended while it waited for who, which are the ranks late.
+func GivenUp(ctx context.Context, late []int, who string) error {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return backends.Faultf(backends.ErrTimeout, late, "while connecting, waited for %s", who)
+	}
+	return fmt.Errorf("while connecting, waiting for %s: %w", who, context.Cause(ctx))
+}
