@@ -119,9 +119,9 @@ type Sprinter interface {
 	SprintLimit() int
 	// SetOff begins collective seq, unless it returns false.
 	SetOff(seq uint64, dtype DType, op ReduceOp, in []byte) bool
-	// Finish follows SetOff, and waits for a few microseconds at most. If it returns
-	// false, it has written nothing, and the same operation must be the next to Start.
-	Finish(out []byte) bool
+	// Finish follows SetOff, with the same in, and waits for a few microseconds at most. If it
+	// returns false, it has written nothing, and the same operation must be the next to Start.
+	Finish(out, in []byte) bool
 }
 
 // A Shrinker is a Communicator whose ranks can go on after some are lost.

@@ -51,9 +51,17 @@ func (t *table[T]) add(value T) uint64 {
 	return handle
 }
 
-func (t *table[T]) get(handle uint64) (T, error) {
+// peek is get without the lock. It may miss a handle that is valid.
+func (t *table[T]) peek(handle uint64) (value T, found bool) {
 	if e := t.place(handle).Load(); e != nil && e.handle == handle {
-		return e.value, nil
+		return e.value, true
+	}
+	return value, false
+}
+
+func (t *table[T]) get(handle uint64) (T, error) {
+	if value, found := t.peek(handle); found {
+		return value, nil
 	}
 	t.mu.RLock()
 	value, ok := t.values[handle]

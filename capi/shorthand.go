@@ -40,6 +40,33 @@ func (s *shorthand) buffer(address C.uintptr_t, parts int, what string) backends
 	return b
 }
 
+// lcclgo_all_reduce is the commonest call, a synchronous one, by the shortest way.
+//
+//export lcclgo_all_reduce
+func lcclgo_all_reduce(
+	handle C.lccl_group, in, out C.uintptr_t, count C.size_t, dtype C.lccl_dtype, reduce C.lccl_reduce_op,
+) (status C.lccl_status) {
+	defer rescue(&status)
+	const smallCount = 1 << 16 // no element is so large that this many overflow
+	g, isRecent := groups.peek(uint64(handle))
+	size := int(count) * backends.DType(dtype).Size()
+	if !isRecent || count > smallCount || dtype > math.MaxUint8 || reduce > math.MaxUint8 || size == 0 || in == 0 || out == 0 {
+		return lcclgo_issue(handle, C.LCCL_ALL_REDUCE, in, out, count, dtype, reduce, 0, 0, nil)
+	}
+	w, err := g.TryAllReduce(bytesAt(out, size), bytesAt(in, size), backends.DType(dtype), backends.ReduceOp(reduce))
+	if w != nil {
+		err = w.Synchronize()
+	}
+	if err != nil {
+		return fail(err)
+	}
+	return C.LCCL_OK
+}
+
+func bytesAt(address C.uintptr_t, size int) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
+}
+
 //export lcclgo_issue
 func lcclgo_issue(
 	handle C.lccl_group, kind C.lccl_kind, in, out C.uintptr_t, count C.size_t, dtype C.lccl_dtype,
@@ -53,15 +80,6 @@ func lcclgo_issue(
 	s, op := shorthand{count: count, dtype: dtype}, backends.ReduceOp(reduce)
 	if reduce > math.MaxUint8 {
 		s.err = invalidf("unknown reduce op %d", reduce)
-	}
-	if kind == C.LCCL_ALL_REDUCE { // apart, as copying a Request would show
-		input := s.buffer(in, 1, "input")
-		output := input
-		if out != in {
-			output = s.buffer(out, 1, "output")
-		}
-		r := processgroup.AllReduceInto(output, input, op)
-		return s.issue(g, kind, &r, work)
 	}
 	r := s.request(g, kind, in, out, op, int(peer), int(tag))
 	return s.issue(g, kind, &r, work)
@@ -100,6 +118,9 @@ func (s *shorthand) request(
 	switch all := g.Size(); kind {
 	case C.LCCL_BROADCAST:
 		return processgroup.Broadcast(output(1), peer)
+	case C.LCCL_ALL_REDUCE:
+		in := input(1) // the first of two faults is the one reported
+		return processgroup.AllReduceInto(output(1), in, op)
 	case C.LCCL_REDUCE:
 		return processgroup.Reduce(ifRoot(output, 1), input(1), op, peer)
 	case C.LCCL_ALL_GATHER:

@@ -105,13 +105,18 @@ func (g *Group) Try(r *Request) (*Work, error) {
 	}
 	g.mu.Lock()
 	l := g.callersLane()
+	if l.idle() && g.refusal == nil && g.sprintFor(r) {
+		g.mu.Unlock()
+		return nil, nil
+	}
+	return g.tryCollective(l, r)
+}
+
+// tryCollective is the rest of Try, for the caller's lane. It releases mu.
+func (g *Group) tryCollective(l *lane, r *Request) (*Work, error) {
 	if !l.idle() || g.refusal != nil {
 		g.mu.Unlock()
 		return g.Start(*r)
-	}
-	if g.sprint(r) {
-		g.mu.Unlock()
-		return nil, nil
 	}
 	// The lane keeps a task for this, so the usual call allocates nothing.
 	if l.inline == nil {

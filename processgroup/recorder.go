@@ -40,12 +40,12 @@ func (r *recorder) next() *record {
 }
 
 // addInstant records an all-reduce that took too little time to be worth a second look at the clock.
-func (r *recorder) addInstant(at clock.Tick, seq uint64, op *backends.Op) {
+func (r *recorder) addInstant(at clock.Tick, seq uint64, size int, dtype backends.DType, op backends.ReduceOp) {
 	entry := r.next()
 	*entry = record{}
 	entry.issued, entry.started, entry.ended, entry.seq = at, at, at, seq
-	entry.inBytes, entry.outBytes = op.In.Size(), op.In.Size()
-	entry.kind, entry.dtype, entry.reduce = op.Kind, op.In.DType(), op.Reduce
+	entry.inBytes, entry.outBytes = size, size
+	entry.kind, entry.dtype, entry.reduce = backends.AllReduce, dtype, op
 }
 
 // add gives t a record.

@@ -11,7 +11,7 @@ import (
 // sprintOn runs a rank's share by the shortcut, and goes on in the usual way if that does not finish.
 func (w *world) sprintOn(rank int, step step) (finished bool, err error) {
 	op, sprinter := step.shares[rank].op, w.comms[rank].(backends.Sprinter)
-	if sprinter.SetOff(op.Seq, op.DType, op.Reduce, op.In.Flat()) && sprinter.Finish(op.Out.Flat()) {
+	if sprinter.SetOff(op.Seq, op.DType, op.Reduce, op.In.Flat()) && sprinter.Finish(op.Out.Flat(), op.In.Flat()) {
 		return true, step.shares[rank].verify()
 	}
 	return false, w.runOn(rank, step)

@@ -36,6 +36,8 @@ type lockstep struct {
 	setOff    bool // a sprint has published the first round of the next operation
 	waiting   bool // for the others to publish the latest round
 
+	courses [shm.Rounds]course // by the index of the round
+
 	// The plan, made by begin. Buffers travel in chunks, through the slots or, if small, the cards.
 	chunk, chunks int
 	inCards       bool
@@ -44,6 +46,7 @@ type lockstep struct {
 	inParts, outParts []int
 	// strides has the distance between the cells of each rank in an exchange.
 	strides []int
+	notes   [2]uint64 // of this rank's first card, in an exchange
 
 	// symmetric says where memory is, if it is in this rank's share of a symmetric window.
 	symmetric func(memory []byte) (onesided.Place, bool)
@@ -166,9 +169,10 @@ func (s *lockstep) advance(p *pace.Patience) (bool, error) {
 			return true, err
 		}
 		if s.turn == 0 {
-			s.terms.stamp(s.bus.Draft.Cards[s.me])
+			s.bus.Open(s.terms.onBus())
+		} else {
+			s.bus.Publish()
 		}
-		s.bus.Publish(s.turn == 0)
 		s.turn++
 		s.waiting = true
 		if p.None() && turns == 2 || turns%turnsPerLook == 0 && p.Left(clock.Now()) <= 0 {
@@ -224,18 +228,16 @@ func (s *lockstep) compare() error {
 	return nil
 }
 
-func (f fingerprint) stamp(card *shm.Card) {
-	card.Seq, card.Call, card.Count, card.Shape = f.seq, f.call, f.count, f.shape
+func (f fingerprint) onBus() shm.Fingerprint {
+	return shm.Fingerprint{Seq: f.seq, Call: f.call, Count: f.count, Shape: f.shape}
 }
 
-func fingerprintOn(card *shm.Card) fingerprint {
-	return fingerprint{card.Seq, card.Call, card.Count, card.Shape}
-}
+func fromBus(f shm.Fingerprint) fingerprint { return fingerprint{f.Seq, f.Call, f.Count, f.Shape} }
 
 func (s *lockstep) claims() []claim {
 	claims := make([]claim, s.n)
 	for r, card := range s.bus.Latest.Cards {
-		claims[r] = claim{rank: s.names[r], fingerprint: fingerprintOn(card)}
+		claims[r] = claim{rank: s.names[r], fingerprint: fromBus(card.Fingerprint())}
 		if s.n == s.health.size {
 			claims[r].counts = s.bus.Latest.Tables[r][:s.n]
 		}
@@ -257,7 +259,7 @@ func (s *lockstep) awaited() (late []int, description string) {
 func (s *lockstep) lastReached(rank int) string {
 	var last progress
 	for _, card := range s.bus.CardsOf(rank) {
-		if f := fingerprintOn(card); uint64(f.seq) > last.Seq {
+		if f := fromBus(card.Fingerprint()); uint64(f.seq) > last.Seq {
 			last = progress{Seq: uint64(f.seq), Last: f.name(uint64(f.seq))}
 		}
 	}

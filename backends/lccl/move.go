@@ -83,7 +83,8 @@ func (s *lockstep) planExchange() {
 		table[r], table[s.n+r] = int64(sent), int64(expected)
 		balance += balanceOf(s.me, r, sent, expected)
 	}
-	s.bus.Draft.Cards[s.me].Notes = [2]uint64{noteLongest: uint64(longest), noteBalance: balance}
+	s.notes = [2]uint64{noteLongest: uint64(longest), noteBalance: balance}
+	s.bus.Draft.Cards[s.me].Notes = s.notes
 	// Chunk c is the same bytes of every part on every rank, so that an exchange can be in place.
 	s.algorithm, s.chunk, s.chunks = (*lockstep).exchange, s.cell, 1
 	s.strides[s.me] = min(longest, s.cell)
@@ -156,9 +157,13 @@ func (s *lockstep) keepOwnPart(start int, scratch []byte) {
 func (s *lockstep) settleExchange() error {
 	var balance, longest uint64
 	for r, card := range s.bus.Latest.Cards {
-		balance += card.Notes[noteBalance]
-		longest = max(longest, card.Notes[noteLongest])
-		s.strides[r] = int(min(card.Notes[noteLongest], uint64(s.cell)))
+		notes := s.notes
+		if r != s.me {
+			notes = card.Notes
+		}
+		balance += notes[noteBalance]
+		longest = max(longest, notes[noteLongest])
+		s.strides[r] = int(min(notes[noteLongest], uint64(s.cell)))
 	}
 	s.chunks = max(ceilDiv(int(longest), s.cell), 1)
 	if balance == 0 {

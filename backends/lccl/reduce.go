@@ -63,7 +63,9 @@ func (s *lockstep) oneStep() (bool, error) {
 		for r := range s.sources {
 			s.sources[r] = s.area(s.bus.Latest, r)[:size]
 		}
-		s.reduceInto(op.Out, offset, s.area(s.bus.Draft, s.me)[:size])
+		scratch := s.area(s.bus.Draft, s.me)[:size]
+		s.sources[s.me] = s.view(op.In, offset, scratch)
+		s.reduceInto(op.Out, offset, scratch)
 	}
 	if s.turn == s.chunks {
 		return false, nil

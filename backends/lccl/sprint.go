@@ -1,6 +1,8 @@
 package lccl
 
 import (
+	"unsafe"
+
 	"lccl/backends"
 	"lccl/backends/lccl/internal/cache"
 	"lccl/backends/lccl/internal/kernels"
@@ -19,39 +21,71 @@ func (c *communicator) SprintLimit() int {
 	return min(s.tuning.oneStep/max(s.n-1, 1), s.tuning.minChunk, s.cell)
 }
 
-// SetOff implements [backends.Sprinter].
-func (c *communicator) SetOff(seq uint64, dtype backends.DType, op backends.ReduceOp, in []byte) bool {
-	s, bus, size := c.host, c.bus, len(in)
-	s.inCards = size <= shm.BodySize
-	if !c.health.isWell() || !s.inCards && bus.ReserveSlots(size) != nil {
+// A course is the last sprint that ran in one of the bus's rounds. The next is probably like it.
+type course struct {
+	call, count uint64
+	size        int
+	kernel      kernels.Kernel
+	sources     [][]byte
+	// This rank's memory in the round after.
+	nextCard, nextSlot []byte
+}
+
+// layOut makes k the course of the Draft round, unless there is no memory for it.
+func (s *lockstep) layOut(k *course, dtype backends.DType, op backends.ReduceOp, size int) bool {
+	bus := s.bus
+	if s.inCards = size <= shm.BodySize; s.inCards {
+		k.nextCard, k.nextSlot = bus.Previous.Cards[s.me].Memory(size), nil
+	} else if bus.ReserveSlots(size) == nil {
+		k.nextCard, k.nextSlot = bus.Previous.Cards[s.me].Memory(0), bus.Previous.Slots[s.me][:size]
+	} else {
 		return false
 	}
-	terms := fingerprint{seq: uint32(seq), call: callOf(backends.AllReduce, dtype, op, 0), count: uint64(dtype.Count(size))}
-	copy(s.area(bus.Draft, s.me), in)
-	terms.stamp(bus.Draft.Cards[s.me])
-	bus.Publish(true)
-
-	s.terms, s.setOff, s.kernel = terms, true, kernels.For(dtype, op)
-	for r := range s.sources {
-		s.sources[r] = s.area(bus.Latest, r)[:size]
+	k.call, k.count, k.size = callOf(backends.AllReduce, dtype, op, 0), uint64(dtype.Count(size)), size
+	k.kernel, k.sources = kernels.For(dtype, op), k.sources[:0]
+	for r := range s.n {
+		k.sources = append(k.sources, s.area(bus.Draft, r)[:size])
 	}
 	return true
 }
 
-// Finish implements [backends.Sprinter].
-func (c *communicator) Finish(out []byte) bool {
-	s, bus := c.host, c.bus
-	// The next operation is probably like this one, and its stores need not then wait for other cores.
-	if card := bus.Draft.Cards[s.me]; s.inCards {
-		cache.Claim(card.Memory(len(out)))
-	} else {
-		cache.Claim(card.Memory(0))
-		cache.Claim(bus.Draft.Slots[s.me][:len(out)])
-	}
-	if !bus.Spin() || !bus.Alike() {
+// SetOff implements [backends.Sprinter].
+func (c *communicator) SetOff(seq uint64, dtype backends.DType, op backends.ReduceOp, in []byte) bool {
+	s, draft := c.host, c.bus.Draft
+	k := &s.courses[draft.Index]
+	known := k.call == callOf(backends.AllReduce, dtype, op, 0) && k.size == len(in)
+	if !c.health.isWell() || !known && !s.layOut(k, dtype, op, len(in)) {
 		return false
 	}
-	s.kernel(out, nil, s.sources, nil)
-	s.agreed, s.setOff = s.terms, false
+	copy(k.sources[s.me], in)
+	c.bus.Open(shm.Fingerprint{Seq: uint32(seq), Call: k.call, Count: k.count})
+	s.setOff = true
 	return true
+}
+
+// Finish implements [backends.Sprinter].
+func (c *communicator) Finish(out, in []byte) bool {
+	s, bus := c.host, c.bus
+	k := &s.courses[bus.Latest.Index]
+	// The next operation's stores need not then wait for other cores.
+	if cache.Claim(k.nextCard); k.nextSlot != nil {
+		cache.Claim(k.nextSlot)
+	}
+	if !bus.SpinUntilAlike() {
+		return false
+	}
+	published := k.sources[s.me]
+	if !isAskew(out, in) {
+		k.sources[s.me] = in // see [shm.Bus]
+	}
+	k.kernel(out, nil, k.sources, nil)
+	k.sources[s.me] = published
+	s.agreed, s.setOff = fromBus(bus.Terms), false
+	return true
+}
+
+// isAskew reports whether two slices of one length overlap without being the same.
+func isAskew(a, b []byte) bool {
+	distance := int(uintptr(unsafe.Pointer(unsafe.SliceData(a))) - uintptr(unsafe.Pointer(unsafe.SliceData(b))))
+	return distance != 0 && -len(a) < distance && distance < len(a)
 }

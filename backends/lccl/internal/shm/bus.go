@@ -22,6 +22,19 @@ type Card struct {
 	Body               [BodySize]byte
 }
 
+// A Fingerprint is what the cards of an operation's first round must have in common.
+type Fingerprint struct {
+	Seq                uint32
+	Call, Count, Shape uint64
+}
+
+// Fingerprint returns the card's.
+func (c *Card) Fingerprint() Fingerprint { return Fingerprint{c.Seq, c.Call, c.Count, c.Shape} }
+
+func (c *Card) has(f *Fingerprint) bool {
+	return c.Seq == f.Seq && c.Call == f.Call && c.Count == f.Count && c.Shape == f.Shape
+}
+
 // Memory returns the card as far as it is used for a payload of size bytes.
 func (c *Card) Memory(size int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c))[:int(unsafe.Offsetof(c.Body))+size]
@@ -29,6 +42,7 @@ func (c *Card) Memory(size int) []byte {
 
 // A Round has a Card, a table of two counts for each rank, and a slot, for each rank.
 type Round struct {
+	Index  int // below Rounds
 	Cards  []*Card
 	Tables [][]int64
 	Slots  [][]byte
@@ -42,15 +56,20 @@ type Round struct {
 // anyone put in round n. Hence, between an Await and the next Publish, both
 // Latest and Previous are safe, and an operation needs no closing barrier.
 //
+// A rank should not read what it has published. A line that another core has read may
+// have moved there, and fetching it back would double the time of a small operation.
+//
 // One goroutine at a time uses a Bus.
 type Bus struct {
 	// Draft is to be published next; Latest was published last, and Previous before it.
 	Draft, Latest, Previous *Round
 	// Laggard is the last rank that was seen not to have published Latest, or -1.
 	Laggard int
+	// Terms is what this rank gave to Open last.
+	Terms Fingerprint
 
 	member   *Member
-	all      *[rounds]Round
+	all      *[Rounds]Round
 	tally    *tally // nil on a small host
 	number   uint32 // Latest's
 	seen     int    // ranks below this are known to have published Latest
@@ -59,10 +78,11 @@ type Bus struct {
 
 func newBus(m *Member) Bus {
 	s := m.segment
-	var all [rounds]Round
+	var all [Rounds]Round
 	for i := range all {
+		all[i].Index = i
 		for rank := range s.Ranks {
-			card := s.cards + (rank*rounds+i)*s.cardSize
+			card := s.cards + (rank*Rounds+i)*s.cardSize
 			table := at[int64](s.memory, card+int(unsafe.Sizeof(Card{})))
 			all[i].Cards = append(all[i].Cards, at[Card](s.memory, card))
 			all[i].Tables = append(all[i].Tables, unsafe.Slice(table, 2*s.Ranks))
@@ -73,7 +93,7 @@ func newBus(m *Member) Bus {
 }
 
 // CardsOf returns rank's card of each round, which rank may be writing. Any goroutine may call it.
-func (b *Bus) CardsOf(rank int) (cards [rounds]*Card) {
+func (b *Bus) CardsOf(rank int) (cards [Rounds]*Card) {
 	for i := range cards {
 		cards[i] = b.all[i].Cards[rank]
 	}
@@ -92,7 +112,7 @@ func (b *Bus) ReserveSlots(size int) error {
 func (b *Bus) reserveMore(size int) error {
 	s := b.member.segment
 	size = min(max(size, 2*b.reserved), s.SlotSize)
-	for round := range rounds {
+	for round := range Rounds {
 		if err := s.reserve(s.lanes+b.member.rank*s.laneSize+round*s.SlotSize, size); err != nil {
 			return err
 		}
@@ -101,14 +121,24 @@ func (b *Bus) reserveMore(size int) error {
 	return nil
 }
 
-// Publish makes Draft the Latest round. First is set if its cards have fingerprints, as it is on all ranks.
-func (b *Bus) Publish(first bool) {
+// Open is Publish for the first round of an operation, as it is on all ranks.
+func (b *Bus) Open(terms Fingerprint) {
+	card := b.Draft.Cards[b.member.rank]
+	b.Terms = terms
+	card.Seq, card.Call, card.Count, card.Shape = terms.Seq, terms.Call, terms.Count, terms.Shape
+	b.publish(&b.Terms)
+}
+
+// Publish makes Draft the Latest round.
+func (b *Bus) Publish() { b.publish(nil) }
+
+func (b *Bus) publish(terms *Fingerprint) {
 	m := b.member
 	b.Draft, b.Latest, b.Previous = b.Previous, b.Draft, b.Latest
 	b.number++
 	b.seen, b.Laggard = 0, -1
 	if b.tally != nil { // before the flag, so that a rank which stops in between is seen to be late
-		b.tally.arrive(m.rank, b.number, b.Latest.Cards, first)
+		b.tally.arrive(m.rank, b.number, b.Latest.Cards, terms)
 	}
 	b.Latest.Cards[m.rank].flag.Store(b.number)
 	// Only the last to arrive wakes the sleepers, so a round costs one system
@@ -121,7 +151,9 @@ func (b *Bus) Publish(first bool) {
 }
 
 // Published reports whether rank has published the Latest round.
-func (b *Bus) Published(rank int) bool { return b.Latest.Cards[rank].flag.Load() == b.number }
+func (b *Bus) Published(rank int) bool {
+	return rank == b.member.rank || b.Latest.Cards[rank].flag.Load() == b.number
+}
 
 // Complete reports whether all ranks have published the Latest round.
 func (b *Bus) Complete() bool {
@@ -154,25 +186,40 @@ func (b *Bus) Alike() bool {
 	if b.tally != nil {
 		return b.tally.outcome.Load()&unlike == 0
 	}
-	mine := b.Latest.Cards[b.member.rank]
-	for _, card := range b.Latest.Cards {
-		if !card.matches(mine) {
+	for rank, card := range b.Latest.Cards {
+		if rank != b.member.rank && !card.has(&b.Terms) {
 			return false
 		}
 	}
 	return true
 }
 
-func (c *Card) matches(other *Card) bool {
-	return c.Seq == other.Seq && c.Call == other.Call && c.Count == other.Count && c.Shape == other.Shape
-}
-
-// Spin is the first few microseconds of Poll.
-func (b *Bus) Spin() bool {
-	for i := b.member.manner.Spins(); i > 0 && !b.Complete(); i-- {
-		pace.Relax()
+// SpinUntilAlike spins for a few microseconds at most, and reports whether the round is then Complete and Alike.
+func (b *Bus) SpinUntilAlike() bool {
+	spins := b.member.manner.Spins()
+	if b.tally != nil {
+		for ; spins > 0 && !b.Complete(); spins-- {
+			pace.Relax()
+		}
+		return b.Complete() && b.Alike()
 	}
-	return b.Complete()
+	cards, me := b.Latest.Cards, b.member.rank
+	for rank, card := range cards {
+		if rank == me {
+			continue
+		}
+		for card.flag.Load() != b.number {
+			if spins--; spins < 0 {
+				return false
+			}
+			pace.Relax()
+		}
+		if !card.has(&b.Terms) {
+			return false
+		}
+	}
+	b.seen = len(cards)
+	return true
 }
 
 // Poll waits a little, without sleeping, and returns Complete.

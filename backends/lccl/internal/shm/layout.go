@@ -21,8 +21,8 @@ const MaxRanks = 64
 const (
 	// line keeps words apart. It is two cache lines, which x86 fetches together.
 	line = 128
-	// rounds is how many of the bus's rounds exist at once; see [Bus].
-	rounds = 3
+	// Rounds is how many of the bus's rounds exist at once; see [Bus].
+	Rounds = 3
 	// ReportSize bounds the report of a failure.
 	ReportSize = 2048
 )
@@ -89,8 +89,8 @@ func (g Geometry) layout() layout {
 	l.cardSize = roundUp(int(unsafe.Sizeof(Card{}))+2*8*g.Ranks, line)
 	l.tallies = l.statuses + g.Ranks*line
 	l.cards = l.tallies + (2+g.teams())*line
-	l.lanes = roundUp(l.cards+g.Ranks*rounds*l.cardSize, page)
-	l.laneSize = roundUp(rounds*g.SlotSize, page)
+	l.lanes = roundUp(l.cards+g.Ranks*Rounds*l.cardSize, page)
+	l.laneSize = roundUp(Rounds*g.SlotSize, page)
 	l.rings = l.lanes + g.Ranks*l.laneSize
 	l.ringSpacing = roundUp(int(unsafe.Sizeof(cursors{}))+g.RingSize, page)
 	l.size = l.rings + g.Ranks*g.Ranks*l.ringSpacing

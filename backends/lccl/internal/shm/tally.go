@@ -34,11 +34,11 @@ func (s *segment) tally(rank int) *tally {
 	}
 }
 
-// arrive counts rank into a round. If it has fingerprints, they are compared on the way.
-func (t *tally) arrive(rank int, number uint32, cards []*Card, compare bool) {
+// arrive counts rank into a round. If it has terms, the cards are compared with them on the way.
+func (t *tally) arrive(rank int, number uint32, cards []*Card, terms *Fingerprint) {
 	differs := func(from, to, step int) uint32 {
-		for r := from; compare && r < to; r += step {
-			if !cards[r].matches(cards[rank]) {
+		for r := from; terms != nil && r < to; r += step {
+			if !cards[r].has(terms) {
 				return unlike
 			}
 		}
