@@ -126,7 +126,7 @@ func (s *lockstep) allReduceDirect() (bool, error) {
 func (s *lockstep) reduceScatterDirect() (bool, error) {
 	if s.turn <= s.chunks {
 		offset, size := s.sourcesInPlace()
-		s.reduceInto(s.op.Out, offset-s.inParts[s.me], s.cellOf(s.bus.Draft, s.me, s.me, size))
+		s.reduceInto(s.op.Out, offset-s.inParts[s.me], s.cellOf(s.bus.Draft, s.me, s.me, size), nil)
 	}
 	return s.closing(s.chunks)
 }

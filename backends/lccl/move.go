@@ -14,6 +14,15 @@ import (
 
 func (s *lockstep) barrier() (bool, error) { return s.turn == 0, nil }
 
+// receive stores a chunk that is for all the other ranks.
+func (s *lockstep) receive(b backends.Buffer, offset int, chunk []byte) {
+	if s.n == 2 {
+		s.take(b, offset, chunk)
+	} else {
+		s.store(b, offset, chunk)
+	}
+}
+
 func (s *lockstep) broadcast() (bool, error) {
 	op, root := s.op, s.op.Peer
 	switch {
@@ -22,7 +31,7 @@ func (s *lockstep) broadcast() (bool, error) {
 		s.post(s.area(s.bus.Draft, root)[:size], op.In, offset)
 	case s.me != root && s.turn > 0:
 		offset, size := s.piece(0, op.Out.Size(), s.turn-1)
-		s.store(op.Out, offset, s.area(s.bus.Latest, root)[:size])
+		s.receive(op.Out, offset, s.area(s.bus.Latest, root)[:size])
 	}
 	return s.turn < s.chunks, nil
 }
@@ -34,7 +43,7 @@ func (s *lockstep) allGather() (bool, error) {
 		for i := 1; i < s.n; i++ {
 			r := (s.me + i) % s.n
 			offset, size := s.piece(s.outParts[r], s.outParts[r+1], s.turn-1)
-			s.store(op.Out, offset, s.area(s.bus.Latest, r)[:size])
+			s.receive(op.Out, offset, s.area(s.bus.Latest, r)[:size])
 		}
 	}
 	if s.turn == s.chunks {
@@ -129,7 +138,7 @@ func (s *lockstep) exchange() (bool, error) {
 		for i := 1; i < s.n; i++ {
 			r := (s.me + i) % s.n
 			offset, size := s.piece(s.outParts[r], s.outParts[r+1], s.turn-1)
-			s.store(op.Out, offset, s.exchangeCell(s.bus.Latest, r, s.me, size))
+			s.take(op.Out, offset, s.exchangeCell(s.bus.Latest, r, s.me, size))
 		}
 	}
 	if s.turn == s.chunks {

@@ -43,6 +43,7 @@ const (
 	loading choreKind = iota
 	posting
 	storing
+	taking
 	reducing
 )
 
@@ -91,6 +92,23 @@ func (m *mover) storeNow(b backends.Buffer, offset int, flat []byte) {
 	b.Store(flat, offset)
 }
 
+// take is store for a peer's memory that no other rank reads.
+func (m *mover) take(b backends.Buffer, offset int, flat []byte) {
+	if m.stripes > 1 {
+		m.chores = append(m.chores, chore{kind: taking, flat: flat, buffer: b, offset: offset})
+	} else {
+		m.takeNow(b, offset, flat)
+	}
+}
+
+func (m *mover) takeNow(b backends.Buffer, offset int, flat []byte) {
+	if run := b.Window(offset, len(flat)); run != nil {
+		cache.Take(run, flat, m.uncached)
+	} else {
+		b.Store(flat, offset)
+	}
+}
+
 // reduce combines the sources into flat and, unless it is nil, also.
 func (m *mover) reduce(flat, also []byte) {
 	if m.stripes > 1 {
@@ -109,13 +127,13 @@ func (m *mover) view(b backends.Buffer, offset int, scratch []byte) []byte {
 	return scratch
 }
 
-// reduceInto combines the sources into out at offset, by way of scratch if it must.
-func (m *mover) reduceInto(out backends.Buffer, offset int, scratch []byte) {
+// reduceInto combines the sources into out at offset, by way of scratch if it must, and into also unless that is nil.
+func (m *mover) reduceInto(out backends.Buffer, offset int, scratch, also []byte) {
 	if run := out.Window(offset, len(scratch)); run != nil {
-		m.reduce(run, nil)
+		m.reduce(run, also)
 		return
 	}
-	m.reduce(scratch, nil)
+	m.reduce(scratch, also)
 	m.store(out, offset, scratch)
 }
 
@@ -148,6 +166,8 @@ func (m *mover) doStripe(stripe int) {
 			postBy(&m.couriers[stripe], c.flat[from:to], c.buffer, c.offset+from)
 		case c.kind == storing:
 			m.storeNow(c.buffer, c.offset+from, c.flat[from:to])
+		case c.kind == taking:
+			m.takeNow(c.buffer, c.offset+from, c.flat[from:to])
 		case c.kind == loading:
 			c.buffer.Load(c.flat[from:to], c.offset+from)
 		default:

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/cache"
 	"lccl/backends/lccl/internal/kernels"
 	"lccl/backends/lccl/internal/shm"
 )
@@ -65,7 +66,7 @@ func (s *lockstep) oneStep() (bool, error) {
 		}
 		scratch := s.area(s.bus.Draft, s.me)[:size]
 		s.sources[s.me] = s.view(op.In, offset, scratch)
-		s.reduceInto(op.Out, offset, scratch)
+		s.reduceInto(op.Out, offset, scratch, nil)
 	}
 	if s.turn == s.chunks {
 		return false, nil
@@ -106,7 +107,11 @@ func (s *lockstep) gatherSources() (offset int, scratch []byte) {
 func (s *lockstep) reduceScatter() (bool, error) {
 	if s.turn > 0 {
 		offset, scratch := s.gatherSources()
-		s.reduceInto(s.op.Out, offset-s.inParts[s.me], scratch)
+		var taken []byte
+		if cache.SharingIsDear && s.n > 1 && !s.inCards {
+			taken = s.sources[(s.me+1)%s.n] // written to for the same reason as in [cache.Take]
+		}
+		s.reduceInto(s.op.Out, offset-s.inParts[s.me], scratch, taken)
 	}
 	if s.turn == s.chunks {
 		return false, nil
@@ -125,7 +130,7 @@ func (s *lockstep) twoStep() (bool, error) {
 		for i := 1; i < s.n; i++ {
 			owner := (s.me + i) % s.n
 			offset, size := s.piece(s.inParts[owner], s.inParts[owner+1], s.turn-2)
-			s.store(op.Out, offset, s.cellOf(s.bus.Previous, (owner+1)%s.n, owner, size))
+			s.receive(op.Out, offset, s.cellOf(s.bus.Previous, (owner+1)%s.n, owner, size))
 		}
 	}
 	if s.turn >= 1 && s.turn <= s.chunks {

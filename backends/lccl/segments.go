@@ -255,7 +255,7 @@ func (g *segments) planFold(result, own backends.Buffer, done func(backends.Buff
 		g.do(func() {
 			scratch := sources[g.home]
 			sources[g.home], m.sources = m.view(own, offset, scratch), sources
-			m.reduceInto(result, offset, scratch)
+			m.reduceInto(result, offset, scratch, nil)
 			done(result.Section(offset, n))
 		})
 	}

@@ -1,12 +1,22 @@
 package cache
 
 import (
+	"encoding/binary"
 	"unsafe"
 
 	"golang.org/x/sys/cpu"
 )
 
+const line, block = 64, 128
+
 var canStream = cpu.X86.HasAVX
+
+// SharingIsDear is set on AMD's processors. There, to write a line of which another core has a clean
+// copy takes 4 to 10 times as long as to fetch one that the other has changed. See [Take].
+var SharingIsDear = canStream && vendor() == binary.LittleEndian.Uint32([]byte("Auth"))
+
+// vendor returns the first four letters of the name that CPUID gives.
+func vendor() uint32
 
 // Claim starts to fetch b's cache lines for writing, so that a later store need not wait for other cores.
 //
@@ -16,9 +26,7 @@ func Claim(b []byte)
 // Stream is copy, between slices of one length that do not overlap, that writes
 // past the caches. So it need not fetch dst first, from memory or from another core.
 func Stream(dst, src []byte) {
-	const line, block = 64, 128
-	head := int(-uintptr(unsafe.Pointer(unsafe.SliceData(dst))) % line)
-	body := (len(src) - head) &^ (block - 1)
+	head, body := blocksOf(dst)
 	if body <= 0 || !canStream {
 		copy(dst, src)
 		return
@@ -32,6 +40,30 @@ func Stream(dst, src []byte) {
 	streamBlocks(&dst[head:][:body][0], &src[head], body)
 	copy(dst[head+body:], src[head+body:])
 }
+
+// blocksOf returns the bytes of b before its first whole line, and those in whole blocks from there.
+func blocksOf(b []byte) (head, body int) {
+	head = int(-uintptr(unsafe.Pointer(unsafe.SliceData(b))) % line)
+	return head, (len(b) - head) &^ (block - 1)
+}
+
+// Take is copy, or [Stream], from memory that no other core is using, and that another will write
+// next. Where [SharingIsDear] it rewrites a word of each line, with the same value, to make the line its own.
+func Take(dst, src []byte, stream bool) {
+	switch head, body := blocksOf(dst); {
+	case body > 0 && SharingIsDear:
+		copy(dst, src[:head])
+		takeBlocks(&dst[head:][:body][0], &src[head:][:body][0], body, stream)
+		copy(dst[head+body:], src[head+body:])
+	case stream:
+		Stream(dst, src)
+	default:
+		copy(dst, src)
+	}
+}
+
+//go:noescape
+func takeBlocks(dst, src *byte, n int, stream bool)
 
 // A source that is far from the core is read faster from four pages at once, as each gets a prefetcher.
 const interleaved, leastInterleaved = 4 << 12, 1 << 20

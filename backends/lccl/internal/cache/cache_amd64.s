@@ -66,3 +66,45 @@ block:
 	SFENCE
 	VZEROUPPER
 	RET
+
+// TAKE moves a block by store, and writes a word of each of its lines back.
+#define TAKE(store) \
+	VMOVDQU (SI), Y0    \
+	VMOVDQU 32(SI), Y1  \
+	VMOVDQU 64(SI), Y2  \
+	VMOVDQU 96(SI), Y3  \
+	VMOVD   X0, (SI)    \
+	VMOVD   X2, 64(SI)  \
+	store   Y0, (DI)    \
+	store   Y1, 32(DI)  \
+	store   Y2, 64(DI)  \
+	store   Y3, 96(DI)  \
+	ADDQ    $128, SI    \
+	ADDQ    $128, DI    \
+	SUBQ    $128, CX
+
+TEXT ·takeBlocks(SB), NOSPLIT, $0-25
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ n+16(FP), CX
+	CMPB stream+24(FP), $0
+	JNE  streamed
+
+cached:
+	TAKE(VMOVDQU)
+	JNZ cached
+	VZEROUPPER
+	RET
+
+streamed:
+	TAKE(VMOVNTDQ)
+	JNZ streamed
+	SFENCE
+	VZEROUPPER
+	RET
+
+TEXT ·vendor(SB), NOSPLIT, $0-4
+	XORL AX, AX
+	CPUID
+	MOVL BX, ret+0(FP)
+	RET

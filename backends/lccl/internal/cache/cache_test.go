@@ -15,19 +15,22 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 		source[i] = byte(1 + rng.IntN(255))
 	}
 	var courier Courier
+	original := bytes.Clone(source)
+	take := func(dst, src []byte) { Take(dst, src, rng.IntN(2) == 0) }
 	for i := range 1000 {
 		size, from, to := rng.IntN([]int{400, 2 * leastStreamed}[i%2]), rng.IntN(200), rng.IntN(200)
 		if i%49 == 0 {
 			size += 1 << 20
 		}
-		for _, copyBy := range []func(dst, src []byte){Stream, courier.Copy} {
+		for _, copyBy := range []func(dst, src []byte){Stream, courier.Copy, take} {
 			got, want := make([]byte, size+400), make([]byte, size+400)
 			Claim(got)
 			copyBy(got[to:][:size], source[from:][:size])
-			copy(want[to:], source[from:][:size])
+			copy(want[to:], original[from:][:size])
 			require.True(t, bytes.Equal(want, got), "%d bytes from %d to %d", size, from, to)
 		}
 	}
+	require.True(t, bytes.Equal(original, source))
 }
 
 func TestACourierFollowsTheCosts(t *testing.T) {

@@ -112,7 +112,8 @@ func (p *Pipe) Read(dst []byte) (int, error) {
 		return 0, nil
 	}
 	first, second := r.span(position, n)
-	copy(dst[copy(dst, first):], second)
+	cache.Take(dst[:len(first)], first, false)
+	cache.Take(dst[len(first):n], second, false)
 	r.read.Store(position + uint64(n))
 	if r.blocked.Load() != 0 {
 		r.blocked.Store(0)
