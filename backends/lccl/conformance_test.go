@@ -17,7 +17,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // tinyTuning makes inputs of a few hundred bytes take every path, and wrap every buffer.
 var tinyTuning = tuning{
 	oneStep: 96, minChunk: 32, maxChunk: 256, depth: 4, twoStepChunk: 128, broadcastChunk: 512,
-	slot: 1024, uncached: 512, helped: 1024, team: 3, direct: 256, directChunk: 208, access: 96,
+	minBroadcast: 64, homeward: 128, slot: 1024, uncached: 512, helped: 1024, team: 3, direct: 256, directChunk: 208, access: 96,
 	idleCores: func(c *communicator) int { return map[int]int{1: 2}[c.rank] },
 	rings:     2048, credit: 2048, eager: 80, frame: 160, cargo: 128, segment: 512, fold: 48,
 }

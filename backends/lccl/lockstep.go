@@ -33,8 +33,9 @@ type lockstep struct {
 	agreed    fingerprint // the last that all ranks were seen to share
 	algorithm func(*lockstep) (more bool, err error)
 	turn      int
-	setOff    bool // a sprint has published the first round of the next operation
-	waiting   bool // for the others to publish the latest round
+	home      *shm.Round // the operation's first; see [lockstep.staysHome]
+	setOff    bool       // a sprint has published the first round of the next operation
+	waiting   bool       // for the others to publish the latest round
 
 	courses [shm.Rounds]course // by the index of the round
 
@@ -69,7 +70,7 @@ func newLockstep(bus *shm.Member, health *health, t *tuning, names []int, me int
 // begin plans op, which is to be checked by terms. Counts, if any, are shown in a
 // mismatch; they are given only if the host has all the ranks.
 func (s *lockstep) begin(op *backends.Op, terms fingerprint, counts []int) error {
-	s.op, s.terms, s.turn, s.waiting, s.stripes = op, terms, 0, false, 1
+	s.op, s.terms, s.turn, s.waiting, s.stripes, s.home = op, terms, 0, false, 1, s.bus.Draft
 	// An output that is also the input has just been read.
 	s.uncached = op.Out.Size() >= s.tuning.uncached && (op.Kind == backends.Broadcast || op.In != op.Out)
 	if max(op.In.Size(), op.Out.Size()) >= s.tuning.helped {
@@ -82,9 +83,10 @@ func (s *lockstep) begin(op *backends.Op, terms fingerprint, counts []int) error
 	case backends.Barrier:
 		s.algorithm, s.inCards = (*lockstep).barrier, true
 	case backends.Broadcast:
-		s.plan((*lockstep).broadcast, op.In.Size(), 1, min(s.tuning.broadcastChunk, s.n*s.cell))
+		t, size := s.tuning, op.In.Size()
+		s.planChunks((*lockstep).broadcast, size, 1, t.chunk(size, t.minBroadcast, min(t.broadcastChunk, s.n*s.cell)))
 	case backends.AllGather:
-		s.plan((*lockstep).allGather, cut(s.outParts, op.Out, op.OutCounts), 1, s.cell)
+		s.planAllGather()
 	case backends.AllReduce, backends.Reduce, backends.ReduceScatter:
 		s.planReduction()
 	default:
@@ -102,11 +104,13 @@ func (s *lockstep) begin(op *backends.Op, terms fingerprint, counts []int) error
 	return s.bus.ReserveSlots(s.slotBytes)
 }
 
-// plan chooses the chunks for parts of at most longest bytes, of which a rank
-// publishes `cells` in each round. None is larger than most.
-func (s *lockstep) plan(algorithm func(*lockstep) (bool, error), longest, cells, most int) {
-	s.algorithm = algorithm
-	s.chunk = s.tuning.chunk(longest, most)
+// plan is for parts of at most longest bytes, of which a rank publishes `cells` chunks in each round.
+func (s *lockstep) plan(algorithm func(*lockstep) (bool, error), longest, cells int) {
+	s.planChunks(algorithm, longest, cells, s.tuning.chunk(longest, s.tuning.minChunk, s.cell))
+}
+
+func (s *lockstep) planChunks(algorithm func(*lockstep) (bool, error), longest, cells, chunk int) {
+	s.algorithm, s.chunk = algorithm, chunk
 	s.chunks = max(ceilDiv(longest, s.chunk), 1)
 	s.slotBytes = s.chunk * cells
 	s.inCards = s.slotBytes <= shm.BodySize

@@ -1,6 +1,7 @@
 package lccl
 
 import (
+	"slices"
 	"unsafe"
 
 	"lccl/backends"
@@ -34,6 +35,15 @@ func (s *lockstep) broadcast() (bool, error) {
 		s.receive(op.Out, offset, s.area(s.bus.Latest, root)[:size])
 	}
 	return s.turn < s.chunks, nil
+}
+
+func (s *lockstep) planAllGather() {
+	longest := cut(s.outParts, s.op.Out, s.op.OutCounts)
+	if s.n == 2 && longest > s.tuning.minChunk {
+		s.plan((*lockstep).allGatherPair, longest, s.n)
+	} else {
+		s.plan((*lockstep).allGather, longest, 1)
+	}
 }
 
 func (s *lockstep) allGather() (bool, error) {
@@ -131,6 +141,10 @@ func (s *lockstep) exchange() (bool, error) {
 	if s.turn == 1 {
 		if err := s.settleExchange(); err != nil {
 			return false, err
+		}
+		if op.Kind == backends.AllToAll && s.chunks > 1 && slices.Min(s.strides) == s.cell {
+			s.algorithm = (*lockstep).allToAllByTrade
+			return s.allToAllByTrade()
 		}
 	}
 	if s.turn > 0 {

@@ -109,6 +109,23 @@ func (m *mover) takeNow(b backends.Buffer, offset int, flat []byte) {
 	}
 }
 
+// A span is size bytes of a buffer, from offset on.
+type span struct {
+	backends.Buffer
+	offset, size int
+}
+
+// swap is take from the start of cell, and then post into it: in one pass, if it can.
+func (m *mover) swap(cell []byte, taken, given span) {
+	out, in := taken.Window(taken.offset, taken.size), given.Window(given.offset, given.size)
+	if m.stripes == 1 && len(in) > 0 && len(in) == len(out) {
+		cache.Swap(out, cell[:len(in)], in, m.uncached)
+		return
+	}
+	m.take(taken.Buffer, taken.offset, cell[:taken.size])
+	m.post(cell[:given.size], given.Buffer, given.offset)
+}
+
 // reduce combines the sources into flat and, unless it is nil, also.
 func (m *mover) reduce(flat, also []byte) {
 	if m.stripes > 1 {

@@ -25,18 +25,22 @@ func (s *lockstep) planReduction() {
 	size := op.In.Size()
 	switch {
 	case op.Kind == backends.ReduceScatter:
-		s.plan((*lockstep).reduceScatter, cut(s.inParts, op.In, op.InCounts), s.n, s.cell)
+		s.plan((*lockstep).reduceScatter, cut(s.inParts, op.In, op.InCounts), s.n)
 	case size <= s.tuning.oneStep && size*(s.n-1) <= s.tuning.oneStep, s.n == 1:
-		s.plan((*lockstep).oneStep, size, 1, s.cell)
+		s.plan((*lockstep).oneStep, size, 1)
 	case op.Kind == backends.Reduce && s.n == 2:
 		// The root reading all of its one peer's input is no more than its share of two steps.
-		s.plan((*lockstep).reduceScatter, giveAll(s.inParts, op.In, op.Peer), s.n, s.cell)
+		s.plan((*lockstep).reduceScatter, giveAll(s.inParts, op.In, op.Peer), s.n)
 	default:
 		share := shareOf(size, s.n)
 		for r := range s.inParts {
 			s.inParts[r] = min(r*share, size)
 		}
-		s.plan((*lockstep).twoStep, share, s.n, min(s.tuning.twoStepChunk, s.cell))
+		if s.n == 2 {
+			s.planChunks((*lockstep).allReducePair, share, s.n, min(share, s.cell)) // neither rank is ever idle
+		} else {
+			s.planChunks((*lockstep).twoStep, share, s.n, s.tuning.chunk(share, s.tuning.minChunk, min(s.tuning.twoStepChunk, s.cell)))
+		}
 		// The owner writes into a peer's share of the round, which must not be a card with a flag in it.
 		s.inCards = false
 	}
@@ -81,11 +85,22 @@ func (s *lockstep) cellOf(round *shm.Round, from, owner, size int) []byte {
 	return s.area(round, from)[owner*s.chunk:][:size]
 }
 
+// A seating says where chunk c goes from one rank to its owner.
+type seating func(s *lockstep, from, owner, c, size int) []byte
+
+// publishedCell is the seating of this turn's chunk in Draft, and of last turn's in Latest.
+func (s *lockstep) publishedCell(from, owner, c, size int) []byte {
+	if c == s.turn {
+		return s.cellOf(s.bus.Draft, from, owner, size)
+	}
+	return s.cellOf(s.bus.Latest, from, owner, size)
+}
+
 // offerParts drafts this turn's chunk of each part that another rank owns.
-func (s *lockstep) offerParts(copyIn func(flat []byte, b backends.Buffer, offset int)) {
+func (s *lockstep) offerParts(cell seating, copyIn func(flat []byte, b backends.Buffer, offset int)) {
 	for r := range s.n {
 		if offset, size := s.piece(s.inParts[r], s.inParts[r+1], s.turn); r != s.me {
-			copyIn(s.cellOf(s.bus.Draft, s.me, r, size), s.op.In, offset)
+			copyIn(cell(s, s.me, r, s.turn, size), s.op.In, offset)
 		}
 	}
 }
@@ -93,31 +108,31 @@ func (s *lockstep) offerParts(copyIn func(flat []byte, b backends.Buffer, offset
 // gatherSources points the sources at every rank's copy of the chunk of this
 // rank's part that was offered last turn. It returns the chunk's offset in In,
 // and memory of its size that no other rank reads.
-func (s *lockstep) gatherSources() (offset int, scratch []byte) {
+func (s *lockstep) gatherSources(cell seating) (offset int, scratch []byte) {
 	s.learnFactors()
 	offset, size := s.piece(s.inParts[s.me], s.inParts[s.me+1], s.turn-1)
 	for r := range s.sources {
-		s.sources[r] = s.cellOf(s.bus.Latest, r, s.me, size)
+		s.sources[r] = cell(s, r, s.me, s.turn-1, size)
 	}
-	scratch = s.cellOf(s.bus.Draft, s.me, s.me, size)
+	scratch = cell(s, s.me, s.me, s.turn, size)
 	s.sources[s.me] = s.view(s.op.In, offset, scratch)
 	return offset, scratch
 }
 
+// reduceScatter offers each chunk in the cell from which it has just reduced one.
 func (s *lockstep) reduceScatter() (bool, error) {
-	if s.turn > 0 {
-		offset, scratch := s.gatherSources()
+	if s.turn > 0 && s.turn <= s.chunks {
+		offset, scratch := s.gatherSources((*lockstep).tradedCell)
 		var taken []byte
 		if cache.SharingIsDear && s.n > 1 && !s.inCards {
 			taken = s.sources[(s.me+1)%s.n] // written to for the same reason as in [cache.Take]
 		}
 		s.reduceInto(s.op.Out, offset-s.inParts[s.me], scratch, taken)
 	}
-	if s.turn == s.chunks {
-		return false, nil
+	if s.turn < s.chunks {
+		s.offerParts((*lockstep).tradedCell, s.post)
 	}
-	s.offerParts(s.post)
-	return true, nil
+	return s.staysHome(s.chunks)
 }
 
 // twoStep gives each rank a part to reduce. A chunk is offered in turn c; in
@@ -130,20 +145,21 @@ func (s *lockstep) twoStep() (bool, error) {
 		for i := 1; i < s.n; i++ {
 			owner := (s.me + i) % s.n
 			offset, size := s.piece(s.inParts[owner], s.inParts[owner+1], s.turn-2)
-			s.receive(op.Out, offset, s.cellOf(s.bus.Previous, (owner+1)%s.n, owner, size))
+			s.store(op.Out, offset, s.cellOf(s.bus.Previous, (owner+1)%s.n, owner, size))
 		}
 	}
 	if s.turn >= 1 && s.turn <= s.chunks {
-		s.reduceAndShare()
+		offset, _ := s.gatherSources((*lockstep).publishedCell)
+		s.reduceAndShare(offset)
 	}
 	if s.turn < s.chunks {
-		s.offerParts(s.load) // a cell that has come back with a result is in this core's cache
+		s.offerParts((*lockstep).publishedCell, s.load) // a cell that has come back with a result is in this core's cache
 	}
 	return s.turn <= s.chunks, nil
 }
 
-func (s *lockstep) reduceAndShare() {
-	offset, _ := s.gatherSources()
+// reduceAndShare combines the sources into Out at offset, and over the next rank's offer.
+func (s *lockstep) reduceAndShare(offset int) {
 	shared := s.sources[(s.me+1)%s.n]
 	if !s.getsResult() {
 		s.reduce(shared, nil)

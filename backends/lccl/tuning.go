@@ -21,6 +21,10 @@ type tuning struct {
 	twoStepChunk int
 	// broadcastChunk is more, since a reader is faster once a chunk has left the root's own cache.
 	broadcastChunk int
+	// minBroadcast is more than minChunk, since a root that has only one chunk need not wait for its readers.
+	minBroadcast int
+	// homeward is the least chunk for which an operation spends idle rounds so that the next has its slots.
+	homeward int
 	// slot bounds what a rank publishes in one round, for all its peers.
 	slot int
 	// direct is the least part that is read in place, if it is in symmetric memory.
@@ -60,6 +64,8 @@ var defaultTuning = tuning{
 	depth:          4,
 	twoStepChunk:   64 << 10,
 	broadcastChunk: 256 << 10,
+	minBroadcast:   64 << 10,
+	homeward:       64 << 10,
 	slot:           1 << 20,
 	direct:         256 << 10,
 	directChunk:    1 << 20,
@@ -85,12 +91,12 @@ func (t *tuning) cell(n int) int {
 	return max(min(t.maxChunk, floorPowerOfTwo(t.slot/n)), largestElement)
 }
 
-// chunk returns the size of the pieces, of at most `most`, in which size bytes travel.
-func (t *tuning) chunk(size, most int) int {
-	if size <= min(t.minChunk, most) {
+// chunk returns the size of the pieces in which size bytes travel. It is never more than most.
+func (t *tuning) chunk(size, least, most int) int {
+	if size <= min(least, most) {
 		return size
 	}
-	return min(max(floorPowerOfTwo(size/t.depth), t.minChunk), most)
+	return min(max(floorPowerOfTwo(size/t.depth), least), most)
 }
 
 // slice returns how much of each owner's share is in a segment, if a rank is the proxy of at most wards.

@@ -79,3 +79,8 @@ func (c *Courier) note(size int, cost float64) {
 		c.position = 0
 	}
 }
+
+func swapByCopy(dst, cell, src []byte) {
+	copy(dst, cell)
+	copy(cell, src)
+}

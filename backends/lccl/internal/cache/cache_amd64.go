@@ -62,6 +62,21 @@ func Take(dst, src []byte, stream bool) {
 	}
 }
 
+// Swap copies cell into dst, as [Take] does, and src into cell, in one pass. None of them overlap.
+func Swap(dst, cell, src []byte, stream bool) {
+	head, body := blocksOf(dst)
+	if body <= 0 || !canStream {
+		swapByCopy(dst, cell, src)
+		return
+	}
+	swapByCopy(dst[:head], cell[:head], src[:head])
+	swapBlocks(&dst[head:][:body][0], &cell[head:][:body][0], &src[head:][:body][0], body, stream)
+	swapByCopy(dst[head+body:], cell[head+body:], src[head+body:])
+}
+
+//go:noescape
+func swapBlocks(dst, cell, src *byte, n int, stream bool)
+
 //go:noescape
 func takeBlocks(dst, src *byte, n int, stream bool)
 

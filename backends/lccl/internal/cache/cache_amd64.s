@@ -103,6 +103,53 @@ streamed:
 	VZEROUPPER
 	RET
 
+// SWAP moves a line from the cell by store, and another into it. It asks for the lines 2 KiB ahead,
+// since the processor does not look beyond a page. The bytes are PREFETCHW 2048(AX).
+#define SWAP(at, store) \
+	BYTE $0x0f; BYTE $0x0d; BYTE $0x88; LONG $(2048+at) \
+	PREFETCHT0 (2048+at)(SI)   \
+	VMOVDQU    (at)(AX), Y0    \
+	VMOVDQU    (at+32)(AX), Y1 \
+	VMOVDQU    (at)(SI), Y2    \
+	VMOVDQU    (at+32)(SI), Y3 \
+	store      Y0, (at)(DI)    \
+	store      Y1, (at+32)(DI) \
+	VMOVDQU    Y2, (at)(AX)    \
+	VMOVDQU    Y3, (at+32)(AX)
+
+#define NEXT_BLOCK \
+	ADDQ $128, AX \
+	ADDQ $128, SI \
+	ADDQ $128, DI \
+	SUBQ $128, CX
+
+TEXT ·swapBlocks(SB), NOSPLIT, $0-33
+	MOVQ dst+0(FP), DI
+	MOVQ cell+8(FP), AX
+	MOVQ src+16(FP), SI
+	MOVQ n+24(FP), CX
+	CMPB stream+32(FP), $0
+	JNE  streamed
+
+cached:
+	PREFETCHT0 2048(DI)
+	PREFETCHT0 2112(DI)
+	SWAP(0, VMOVDQU)
+	SWAP(64, VMOVDQU)
+	NEXT_BLOCK
+	JNZ cached
+	VZEROUPPER
+	RET
+
+streamed:
+	SWAP(0, VMOVNTDQ)
+	SWAP(64, VMOVNTDQ)
+	NEXT_BLOCK
+	JNZ streamed
+	SFENCE
+	VZEROUPPER
+	RET
+
 TEXT ·vendor(SB), NOSPLIT, $0-4
 	XORL AX, AX
 	CPUID

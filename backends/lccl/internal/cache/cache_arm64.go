@@ -13,3 +13,6 @@ func Stream(dst, src []byte) { copy(dst, src) }
 
 // Take is copy.
 func Take(dst, src []byte, _ bool) { copy(dst, src) }
+
+// Swap copies cell into dst, and then src into cell.
+func Swap(dst, cell, src []byte, _ bool) { swapByCopy(dst, cell, src) }

@@ -33,6 +33,22 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 	require.True(t, bytes.Equal(original, source))
 }
 
+func TestSwapsAreExactAtAnyAlignment(t *testing.T) {
+	random := rand.NewChaCha8([32]byte{})
+	rng := rand.New(random)
+	for i := range 1000 {
+		const third = 5200
+		got := make([]byte, 3*third)
+		_, _ = random.Read(got)
+		want := bytes.Clone(got)
+		size, dst, cell, src := rng.IntN([]int{400, 5000}[i%2]), rng.IntN(200), third+rng.IntN(200), 2*third+rng.IntN(200)
+		Swap(got[dst:][:size], got[cell:][:size], got[src:][:size], rng.IntN(2) == 0)
+		copy(want[dst:], want[cell:][:size])
+		copy(want[cell:], want[src:][:size])
+		require.True(t, bytes.Equal(want, got), "%d bytes at %d, %d and %d", size, dst, cell, src)
+	}
+}
+
 func TestACourierFollowsTheCosts(t *testing.T) {
 	const chunk, copies = 96 << 10, 20_000
 	var c Courier
