@@ -17,10 +17,18 @@ import (
 	"lccl/store"
 )
 
-// A countingStore counts one rank's round trips.
+// A countingStore counts one rank's round trips. Those for an excuse, which only a slow start has, are apart.
 type countingStore struct {
-	store store.Store
-	trips *int
+	store             store.Store
+	trips, forExcuses *int
+}
+
+func (c countingStore) tripFor(key string) store.Store {
+	if !strings.Contains(key, "/excuse/") {
+		return c.trip()
+	}
+	*c.forExcuses++
+	return c.store
 }
 
 func (c countingStore) trip() store.Store {
@@ -29,7 +37,7 @@ func (c countingStore) trip() store.Store {
 }
 
 func (c countingStore) Set(ctx context.Context, key string, value []byte) error {
-	return c.trip().Set(ctx, key, value)
+	return c.tripFor(key).Set(ctx, key, value)
 }
 
 func (c countingStore) Get(ctx context.Context, key string) ([]byte, error) {
@@ -53,7 +61,7 @@ func (c countingStore) CompareAndSet(ctx context.Context, key string, expected, 
 }
 
 func (c countingStore) Delete(ctx context.Context, key string) (bool, error) {
-	return c.trip().Delete(ctx, key)
+	return c.tripFor(key).Delete(ctx, key)
 }
 
 var scales = []int{16, 64, 256}
@@ -68,11 +76,13 @@ func eightToAHost(t testing.TB, size int) (_ []backends.Communicator, mostTrips 
 	if need := uint64(size * (size/8 + 24)); limit.Cur < need {
 		t.Skipf("%d ranks in one process need %d descriptors, and the limit is %d", size, need, limit.Cur)
 	}
-	meeting, trips := store.NewMemory(), make([]int, size)
+	meeting, trips, forExcuses := store.NewMemory(), make([]int, size), make([]int, size)
 	comms, errs := goroutineRanks(t, size, func(rank int) backends.Config {
-		return backends.Config{Store: countingStore{meeting, &trips[rank]}, Getenv: environment(rank/8, nil)}
+		return backends.Config{Store: countingStore{meeting, &trips[rank], &forExcuses[rank]}, Getenv: environment(rank/8, nil)}
 	})
 	requireNone(t, errs)
+	const setAndDelete = 2
+	assert.LessOrEqual(t, slices.Max(forExcuses), setAndDelete)
 	return comms, slices.Max(trips)
 }
 
