@@ -54,7 +54,8 @@ type Round struct {
 // The memory of round n is used again for round n+3. A rank starts on that only
 // when all have published n+2, so until it publishes n+2 a rank may use what
 // anyone put in round n. Hence, between an Await and the next Publish, both
-// Latest and Previous are safe, and an operation needs no closing barrier.
+// Latest and Previous are safe, and an operation needs no closing barrier. One that uses
+// a round's memory for longer must not end while that is Draft and another rank may be using it.
 //
 // A rank should not read what it has published. A line that another core has read may
 // have moved there, and fetching it back would double the time of a small operation.
