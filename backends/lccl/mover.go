@@ -83,13 +83,14 @@ func (m *mover) store(b backends.Buffer, offset int, flat []byte) {
 }
 
 func (m *mover) storeNow(b backends.Buffer, offset int, flat []byte) {
-	if m.uncached {
-		if run := b.Window(offset, len(flat)); run != nil {
-			cache.Stream(run, flat)
-			return
-		}
+	switch run := b.Window(offset, len(flat)); {
+	case run == nil:
+		b.Store(flat, offset)
+	case m.uncached:
+		cache.Stream(run, flat)
+	default:
+		cache.Keep(run, flat)
 	}
-	b.Store(flat, offset)
 }
 
 // take is store for a peer's memory that no other rank reads.

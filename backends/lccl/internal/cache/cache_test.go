@@ -22,7 +22,7 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 		if i%49 == 0 {
 			size += 1 << 20
 		}
-		for _, copyBy := range []func(dst, src []byte){Stream, courier.Copy, take} {
+		for _, copyBy := range []func(dst, src []byte){Stream, Keep, courier.Copy, take} {
 			got, want := make([]byte, size+400), make([]byte, size+400)
 			Claim(got)
 			copyBy(got[to:][:size], source[from:][:size])

@@ -142,12 +142,12 @@ func (w *Window) accessMapped(op *backends.Op) error {
 		return x.leftEarly(op.Peer)
 	}
 	switch span := target.data[a.Offset:][:max(op.In.Size(), op.Out.Size())]; {
-	case op.Kind == backends.Put && x.bypassesCache(op.In, span):
-		cache.Stream(span, op.In.Flat())
+	case op.Kind == backends.Put && isApart(op.In, span):
+		x.copyApart(span, op.In.Flat())
 	case op.Kind == backends.Put:
 		op.In.Load(span, 0)
-	case op.Kind == backends.Get && x.bypassesCache(op.Out, span):
-		cache.Stream(op.Out.Flat(), span)
+	case op.Kind == backends.Get && isApart(op.Out, span):
+		x.copyApart(op.Out.Flat(), span)
 	case op.Kind == backends.Get:
 		op.Out.Store(span, 0)
 	}
@@ -155,9 +155,18 @@ func (w *Window) accessMapped(op *backends.Op) error {
 	return nil
 }
 
-// bypassesCache reports whether to copy between b and span as a C library would at that size. Go's copy may not.
-func (x *Exchange) bypassesCache(b backends.Buffer, span []byte) bool {
-	return len(span) >= x.Uncached && b.Flat() != nil && !b.Overlaps(backends.Slice(span))
+// isApart reports whether b is one run of memory, none of which is in span.
+func isApart(b backends.Buffer, span []byte) bool {
+	return b.Flat() != nil && !b.Overlaps(backends.Slice(span))
+}
+
+// copyApart uses the cache as a C library would at that size. Go's copy may not.
+func (x *Exchange) copyApart(dst, src []byte) {
+	if len(src) >= x.Uncached {
+		cache.Stream(dst, src)
+	} else {
+		cache.Keep(dst, src)
+	}
 }
 
 func refusal(origin, target int, id uint32) error {
