@@ -91,6 +91,7 @@ func (s *lockstep) chooseDirect() (bool, error) {
 	if s.op.Kind != backends.ReduceScatter { // whose strided output goes by way of a cell
 		s.chunk, s.chunks = s.tuning.directChunk, ceilDiv(s.chunk*s.chunks, s.tuning.directChunk)
 	}
+	s.uncached = s.op.Out.Size() >= s.tuning.uncached // what a rank copies into, only its peers have read
 	s.algorithm = d.inPlace
 	return d.inPlace(s)
 }

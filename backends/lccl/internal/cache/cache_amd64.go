@@ -9,11 +9,14 @@ import (
 
 const line, block = 64, 128
 
-var canStream = cpu.X86.HasAVX
+var (
+	canStream = cpu.X86.HasAVX
+	isAMD     = vendor() == binary.LittleEndian.Uint32([]byte("Auth"))
+)
 
 // SharingIsDear is set on AMD's processors. There, to write a line of which another core has a clean
 // copy takes 4 to 10 times as long as to fetch one that the other has changed. See [Take].
-var SharingIsDear = canStream && vendor() == binary.LittleEndian.Uint32([]byte("Auth"))
+var SharingIsDear = canStream && isAMD
 
 // vendor returns the first four letters of the name that CPUID gives.
 func vendor() uint32
@@ -32,7 +35,7 @@ func Stream(dst, src []byte) {
 		return
 	}
 	copy(dst, src[:head])
-	if body >= leastInterleaved {
+	if body >= leastInterleaved && !isAMD {
 		pages := (body - block) &^ (interleaved - 1)
 		streamPages(&dst[head:][:pages][0], &src[head], pages)
 		head, body = head+pages, body-pages
@@ -81,6 +84,7 @@ func swapBlocks(dst, cell, src *byte, n int, stream bool)
 func takeBlocks(dst, src *byte, n int, stream bool)
 
 // A source that is far from the core is read faster from four pages at once, as each gets a prefetcher.
+// On AMD's processors that is slower.
 const interleaved, leastInterleaved = 4 << 12, 1 << 20
 
 // streamPages leaves the fence to streamBlocks.

@@ -2,12 +2,13 @@ package cache
 
 import "testing"
 
-// Some processors would otherwise never run takeBlocks, and others never its absence.
+// Some processors would otherwise never run takeBlocks, and others never streamPages.
 func TestCopiesAreExactOnTheOtherMakersProcessors(t *testing.T) {
 	if !canStream {
 		t.Skip("this processor has no AVX")
 	}
-	SharingIsDear = !SharingIsDear
-	defer func() { SharingIsDear = !SharingIsDear }()
+	changeMaker := func() { isAMD, SharingIsDear = !isAMD, !SharingIsDear }
+	changeMaker()
+	defer changeMaker()
 	TestCopiesAreExactAtAnyAlignment(t)
 }
