@@ -68,9 +68,11 @@ class Plan:
     results: Path
     steps: list[Step] = field(default_factory=list)
 
-    def add(self, name: str, *command: object, folder: Path = PACK, **variables: str) -> None:
+    def add(
+        self, name: str, *command: object, folder: Path = PACK, variables: Environment | None = None
+    ) -> None:
         """Add a step of one command."""
-        self.steps.append(Step(name, [(command, variables)], folder))
+        self.steps.append(Step(name, [(command, variables or {})], folder))
 
     def add_go_tests(self, limit: float) -> None:
         """Add each package's tests, and the benchmark of the reduce kernel."""
@@ -108,7 +110,7 @@ class Plan:
             command = [sys.executable, "-m", "lccl", "bench", f"--device={self.device}", *options]
             command += [f"--ranks={self.ranks}", "--sizes=8,4K,64K,256K,25M"]
             command += [f"--json={self.results / f'bench-{backend}-{mode}.json'}"]
-            self.add(f"bench/{backend}/{mode}", *command, **BACKENDS[backend])
+            self.add(f"bench/{backend}/{mode}", *command, variables=BACKENDS[backend])
 
     def _variables(self, backend: str, rank: int) -> Environment:
         variables = dict(BACKENDS[backend])

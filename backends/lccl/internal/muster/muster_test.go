@@ -70,7 +70,7 @@ func newClique(t *testing.T, size int) *clique {
 		})
 		require.NoError(t, err)
 		t.Cleanup(func() {
-			m.Post.Close()
+			m.Close()
 			gate.Close()
 		})
 		c.members = append(c.members, m)
@@ -151,7 +151,7 @@ func TestSurvivorsAgreeWheneverOneDies(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		victim.stopped = func() {
 			victim.gone.Store(true)
-			victim.Post.Close()
+			victim.Close()
 			cancel()
 		}
 		var running sync.WaitGroup
