@@ -148,6 +148,8 @@ func (u *unreachable) add(address netip.AddrPort, decoy, connected bool, err err
 		err = op.Err
 	}
 	u.tried = append(u.tried, fmt.Sprintf("%v (%v)", address, err))
+	// A listener that closes resets the calls in its queue, and that can come before the dial has returned.
+	connected = connected || errors.Is(err, syscall.ECONNRESET)
 	u.refused = u.refused || !decoy && errors.Is(err, syscall.ECONNREFUSED)
 	u.hungUp = u.hungUp || !decoy && connected && !errors.Is(err, auth.ErrStranger) && !isSilence(err)
 	u.stranger = u.stranger || !decoy && errors.Is(err, auth.ErrStranger)
