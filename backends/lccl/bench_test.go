@@ -49,6 +49,7 @@ func BenchmarkTuning(b *testing.B) {
 		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.ReduceScatter, 2, 1, 25 * M}},
 		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.Broadcast, 2, 1, 25 * M}},
 		{"directChunk", func(t *tuning) *int { return &t.directChunk }, []int{64 * K, 4 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
+		{"directWeave", func(t *tuning) *int { return &t.directWeave }, []int{4 * K, 1024 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
 		{"helped", func(t *tuning) *int { return &t.helped }, []int{1024 * M}, trial{backends.AllToAll, 1, 1, 25 * M}},
 		{"team", func(t *tuning) *int { return &t.team }, []int{4, 64}, trial{backends.Barrier, 32, 1, 0}},
 		{"rings", func(t *tuning) *int { return &t.rings }, []int{M, 16 * M}, trial{backends.Send, 2, 1, M}},

@@ -19,7 +19,7 @@ var tinyTuning = tuning{
 	oneStep: 96, minChunk: 32, maxChunk: 256, depth: 4, twoStepChunk: 128, broadcastChunk: 512,
 	minBroadcast: 64, homeward: 128, slot: 1024, uncached: 512, helped: 1024, team: 3, direct: 256, directChunk: 208, access: 96,
 	idleCores: func(c *communicator) int { return map[int]int{1: 2}[c.rank] },
-	rings:     2048, credit: 2048, eager: 80, frame: 160, cargo: 128, segment: 512, fold: 48,
+	rings:     2048, credit: 2048, eager: 80, frame: 160, cargo: 128, segment: 512, fold: 48, directWeave: 64,
 }
 
 // onHosts returns options that put each rank on the host given, with TCP over loopback between them.

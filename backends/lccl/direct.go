@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/cache"
 	"lccl/backends/lccl/internal/onesided"
 )
 
@@ -112,6 +113,10 @@ func (s *lockstep) sourcesInPlace() (offset, size int) {
 // allReduceDirect has a chunk's owner reduce it in one turn, and the others copy it from there in the next.
 func (s *lockstep) allReduceDirect() (bool, error) {
 	outs := s.direct.outs
+	if s.n == 2 && s.turn >= 2 && s.turn <= s.chunks && s.uncached && s.stripes == 1 && cache.SharingIsDear {
+		s.copyWhileReducing()
+		return true, nil
+	}
 	for i := 1; i < s.n && s.turn >= 2 && s.turn <= s.chunks+1; i++ {
 		owner := (s.me + i) % s.n
 		offset, size := s.piece(s.inParts[owner], s.inParts[owner+1], s.turn-2)
@@ -122,6 +127,18 @@ func (s *lockstep) allReduceDirect() (bool, error) {
 		s.reduce(outs[s.me][offset:][:size], nil)
 	}
 	return s.closing(s.chunks + 1)
+}
+
+// copyWhileReducing does both jobs of a pair's turn at once, since each alone leaves main memory half idle.
+func (s *lockstep) copyWhileReducing() {
+	out, peer := s.direct.outs[s.me], 1-s.me
+	theirs, copied := s.piece(s.inParts[peer], s.inParts[peer+1], s.turn-2)
+	mine, reduced := s.sourcesInPlace()
+	a, b, result := s.sources[0], s.sources[1], out[mine:][:reduced]
+	cache.Weave(out[theirs:][:copied], s.direct.outs[peer][theirs:][:copied], a, b, s.tuning.directWeave, func(from, to int) {
+		s.sources[0], s.sources[1] = a[from:to], b[from:to]
+		s.kernel(result[from:to], nil, s.sources, s.factors)
+	})
 }
 
 func (s *lockstep) reduceScatterDirect() (bool, error) {

@@ -31,6 +31,8 @@ type tuning struct {
 	direct int
 	// directChunk is how much of such a part is read in one round.
 	directChunk int
+	// directWeave is how much of such a chunk is copied between steps of a reduction. It is a multiple of 64.
+	directWeave int
 	// uncached is the least output that is written past the cache.
 	uncached int
 	// helped is the least size for which a rank asks idleCores how many helpers it may have.
@@ -69,6 +71,7 @@ var defaultTuning = tuning{
 	slot:           1 << 20,
 	direct:         256 << 10,
 	directChunk:    1 << 20,
+	directWeave:    512,
 	uncached:       8 << 20,
 	helped:         4 << 20,
 	idleCores:      (*communicator).idleCores,

@@ -77,6 +77,30 @@ func Swap(dst, cell, src []byte, stream bool) {
 	swapByCopy(dst[head+body:], cell[head+body:], src[head+body:])
 }
 
+// Weave is [Stream], and calls work on successive ranges that cover a and b, which have one length.
+// It takes turns at the two, by step bytes, a multiple of 64, and claims a and b ahead of the work.
+// So the copy's writes and the work's reads are under way at once. dst overlaps none of the others.
+func Weave(dst, src, a, b []byte, step int, work func(from, to int)) {
+	head, body := blocksOf(dst)
+	at := 0
+	for ; canStream && at+step <= min(body, len(a)); at += step {
+		weaveLines(&dst[head+at:][:step][0], &src[head+at:][:step][0], &a[at], &b[at], step)
+		work(at, at+step)
+	}
+	fence() // if the goroutine has changed threads, the scheduler's locked instructions have fenced the old one
+	head = min(head, len(dst))
+	copy(dst, src[:head])
+	Stream(dst[head+at:], src[head+at:])
+	work(at, len(a))
+}
+
+// weaveLines leaves the fence to its caller.
+//
+//go:noescape
+func weaveLines(dst, src, a, b *byte, n int)
+
+func fence()
+
 //go:noescape
 func swapBlocks(dst, cell, src *byte, n int, stream bool)
 

@@ -150,6 +150,33 @@ streamed:
 	VZEROUPPER
 	RET
 
+TEXT ·weaveLines(SB), NOSPLIT, $0-40
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ a+16(FP), AX
+	MOVQ b+24(FP), BX
+	MOVQ n+32(FP), CX
+
+line:
+	BYTE     $0x0f; BYTE $0x0d; BYTE $0x88; LONG $1024 // PREFETCHW 1024(AX)
+	BYTE     $0x0f; BYTE $0x0d; BYTE $0x8b; LONG $1024 // PREFETCHW 1024(BX)
+	VMOVDQU  (SI), Y0
+	VMOVDQU  32(SI), Y1
+	VMOVNTDQ Y0, (DI)
+	VMOVNTDQ Y1, 32(DI)
+	ADDQ     $64, AX
+	ADDQ     $64, BX
+	ADDQ     $64, SI
+	ADDQ     $64, DI
+	SUBQ     $64, CX
+	JNZ      line
+	VZEROUPPER
+	RET
+
+TEXT ·fence(SB), NOSPLIT, $0-0
+	SFENCE
+	RET
+
 TEXT ·vendor(SB), NOSPLIT, $0-4
 	XORL AX, AX
 	CPUID

@@ -49,6 +49,27 @@ func TestSwapsAreExactAtAnyAlignment(t *testing.T) {
 	}
 }
 
+func TestAWeaveCopiesAllAndWorksOnEachByteOnce(t *testing.T) {
+	random := rand.NewChaCha8([32]byte{})
+	rng := rand.New(random)
+	for i := range 1000 {
+		const half = 5200
+		got := make([]byte, 2*half)
+		_, _ = random.Read(got)
+		want, most := bytes.Clone(got), []int{200, 5000}[i%2]
+		size, dst, src, step := rng.IntN(most), rng.IntN(200), half+rng.IntN(200), 64<<rng.IntN(4)
+		operand, worked := make([]byte, rng.IntN(most)), 0
+		Weave(got[dst:][:size], got[src:][:size], operand, operand, step, func(from, to int) {
+			require.Equal(t, worked, from)
+			require.Zero(t, from%step, "an element would be cut")
+			worked = to
+		})
+		copy(want[dst:], want[src:][:size])
+		require.True(t, bytes.Equal(want, got), "%d bytes from %d to %d by %d", size, src, dst, step)
+		require.Len(t, operand, worked)
+	}
+}
+
 func TestACourierFollowsTheCosts(t *testing.T) {
 	const chunk, copies = 96 << 10, 20_000
 	var c Courier
