@@ -124,6 +124,15 @@ type Sprinter interface {
 	Finish(out, in []byte) bool
 }
 
+// A Flusher is a Communicator whose finished operations may leave data on their way,
+// which would be lost if the process, or its host, ended at once.
+type Flusher interface {
+	// Flush returns an Execution that ends once the peers have what finished operations sent
+	// them. It waits for no call of a peer's program, and not for a peer that has died or left.
+	// It comes before a rank leaves in good order, and may be given up at any time.
+	Flush() Execution
+}
+
 // A Shrinker is a Communicator whose ranks can go on after some are lost.
 type Shrinker interface {
 	// Shrink fails the communicator, if it has not failed, and connects the ranks

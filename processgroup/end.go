@@ -120,6 +120,8 @@ func (g *Group) Close() (err error) {
 		}
 		grace.Reset(closeGrace)
 		g.drain()
+		grace.Reset(g.Timeout())
+		g.flush()
 		leave()
 		g.drain() // of anything that was issued in between
 		g.unregister()
@@ -133,5 +135,13 @@ func (g *Group) drain() {
 	defer g.mu.Unlock()
 	for g.closing = true; g.pending > 0; {
 		g.changed.Wait()
+	}
+}
+
+func (g *Group) flush() {
+	if flusher, ok := g.comm.(backends.Flusher); ok {
+		for flush, done := flusher.Flush(), false; !done; {
+			done, _ = flush.Advance(slice)
+		}
 	}
 }
