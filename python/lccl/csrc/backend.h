@@ -430,7 +430,8 @@ class Backend final : public c10d::Backend {
 #endif
 
 #ifdef C10D_BACKEND_HAS_HOOKS
-  bool supportsAbortHooks() const override { return true; }
+  // Overrides where torch has it.
+  bool supportsAbortHooks() const { return true; }
   void registerAbortHook(int64_t id, c10d::AbortHook hook) override {
     abortHooks_->add(id, std::move(hook));
   }
