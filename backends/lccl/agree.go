@@ -292,11 +292,15 @@ func (s *schedule) planDelivery(outs, ins []backends.Buffer, inPlace bool) {
 	if piece = longest; inPlace {
 		piece = max(floorPowerOfTwo(s.comm.host.tuning.segment/len(ins)), largestElement)
 	}
-	var from func(offset int)
-	from = func(offset int) {
-		aside := s.borrow(0, 0, s.op.DType)
-		if inPlace {
-			aside = s.borrow(0, piece*len(ins), s.op.DType)
+	asideSize := 0
+	if inPlace {
+		asideSize = piece * len(ins)
+	}
+	var from func(offset int) error
+	from = func(offset int) error {
+		aside, err := s.borrowLarge(0, asideSize, s.op.DType)
+		if err != nil {
+			return err
 		}
 		for i := range ins {
 			r := (me + i) % len(ins)
@@ -312,10 +316,11 @@ func (s *schedule) planDelivery(outs, ins []backends.Buffer, inPlace bool) {
 			s.wire.receive(r, window(outs[r], offset, piece), nil)
 		}
 		if s.flush(); offset+piece < longest {
-			s.do(func() { from(offset + piece) })
+			s.then(func() error { return from(offset + piece) })
 		}
+		return nil
 	}
-	s.do(func() { from(0) })
+	s.then(func() error { return from(0) })
 }
 
 // window returns as much of bytes [offset, offset+size) as b has.

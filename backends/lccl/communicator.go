@@ -28,7 +28,8 @@ type communicator struct {
 	remote     *remote // nil if all ranks are on this host
 	messages   *p2p.Matcher
 	windows    *windows
-	splits     int // how many times the clique has been split
+	sparse     *sparseExecution // the one that is running, whose memory Close frees if it never ends
+	splits     int              // how many times the clique has been split
 	succession succession
 	closing    sync.Once
 }
@@ -52,7 +53,7 @@ func newCommunicator(b *builder, contacts [][]netip.AddrPort) (_ *communicator, 
 		}
 		c.health.remote = c.remote
 		own.stopListening = b.node.Close
-		b.node.Start(contacts, c.remote, own.post.Answer)
+		b.node.Start(contacts, b.placement.watchLists(b.rank), c.remote, own.post.Answer)
 	}
 	return c, nil
 }
@@ -71,8 +72,14 @@ func (c *communicator) idleCores() int {
 func (c *communicator) Rank() int { return c.rank }
 func (c *communicator) Size() int { return len(c.clique.Incarnations) }
 
+// isLocal reports whether peer shares memory with this rank.
+func (c *communicator) isLocal(peer int) bool {
+	return c.placement.host[peer] == c.placement.host[c.rank]
+}
+
 func (c *communicator) Start(op *backends.Op) (backends.Execution, error) {
-	if err := c.health.err(); err != nil {
+	// A message that has arrived can be received whatever has become of the other ranks.
+	if err := c.health.err(); err != nil && (op.Kind != backends.Recv || errors.Is(err, backends.ErrClosed)) {
 		return nil, err
 	}
 	switch op.Kind {
@@ -118,6 +125,14 @@ func (e *hostExecution) Advance(patience time.Duration) (bool, error) {
 
 func (e *hostExecution) Awaited() ([]int, string) { return (*lockstep)(e).awaited() }
 
+// blamingSelf lays a fault that names no rank at this one, which cannot do what is given.
+func (c *communicator) blamingSelf(what string, err error) error {
+	if fault, ok := errors.AsType[*backends.Fault](err); ok && len(fault.Ranks) == 0 {
+		return backends.Faultf(fault.Class, []int{c.rank}, "rank %d cannot %s: %s", c.rank, what, fault.Detail)
+	}
+	return err
+}
+
 func (c *communicator) Abort(cause error) {
 	if cause == nil {
 		cause = backends.ErrAborted
@@ -142,10 +157,15 @@ func (c *communicator) Close() error {
 			c.remote.close()
 		}
 		c.host.close()
+		if c.sparse != nil {
+			c.sparse.release()
+		}
 		c.bus.Close()
 		for _, s := range c.succession.stations {
 			s.release()
 		}
+		// A successor's station keeps this communicator in memory, which must not keep its own forebears.
+		c.succession.stations = nil
 	})
 	return nil
 }

@@ -76,7 +76,8 @@ func (e *engine) connect(
 		return b.finish(ctx, nil)
 	}
 
-	prefix := fmt.Sprintf("engine%d/%.12x/", auth.Version, auth.NewSecret(clique.ID, "").Derive("keys"))
+	// The first keys are the same in every version, so that ranks of different ones meet and can say so.
+	prefix := fmt.Sprintf("engine1/%.12x/", auth.NewSecret(clique.ID, "").Derive("keys"))
 	board := &noticeboard{store: store.WithPrefix(prefix, config.Store), rank: rank, size: b.size()}
 	if invalid != nil {
 		withdraw(ctx, board, invalid)
@@ -106,7 +107,7 @@ func (e *engine) connect(
 func withdraw(ctx context.Context, board *noticeboard, cause error) {
 	ctx, cancel := context.WithTimeout(ctx, boardGrace)
 	defer cancel()
-	_, _ = collect(ctx, board, "identity", identity{Failure: fmt.Sprintf("%.300s", cause)}) // the cause matters more
+	_, _ = collect(ctx, board, "identity", identity{Version: auth.Version, Failure: fmt.Sprintf("%.300s", cause)}) // the cause matters more
 }
 
 // gatherTime is several times what a hand-over takes. A clique of several hosts waits for that long in vain.
@@ -172,6 +173,11 @@ func (b *builder) findHosts(ctx context.Context, board *noticeboard) error {
 
 func checkAlike(identities []identity) error {
 	for rank, other := range identities {
+		if other.Version != auth.Version {
+			return backends.Faultf(backends.ErrMismatch, []int{rank},
+				"rank %d runs another release of lccl, whose protocol is not this one's (%d): install the same on every host",
+				rank, auth.Version)
+		}
 		if other.Failure != "" {
 			return backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot start: %s", rank, other.Failure)
 		}
@@ -308,7 +314,7 @@ func (b *builder) finish(ctx context.Context, contacts [][]netip.AddrPort) (*com
 	}
 	b.bus, b.node = nil, nil
 	if c.remote != nil {
-		err = c.remote.awaitNeighbors(ctx)
+		err = c.remote.awaitWatching(ctx)
 	}
 	if err == nil {
 		err = connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier})

@@ -17,8 +17,6 @@ type network struct {
 	links []*tcp.Link // scratch for the driver
 }
 
-func (n *network) isLocal(peer int) bool { return n.placement.host[peer] == n.placement.host[n.rank] }
-
 func (n *network) Link(peer int) stream.Link {
 	if n.isLocal(peer) {
 		return n.bus.Pipe(n.placement.local[peer])

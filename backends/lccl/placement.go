@@ -55,3 +55,28 @@ func (p *placement) proxy(host, owner int) int {
 	n := len(ranks)
 	return ranks[((p.place[owner]-p.place[ranks[0]])%n+n)%n]
 }
+
+// watchAll is the most ranks on other hosts for which a rank watches them all. Each costs both ends a descriptor.
+const watchAll = 16
+
+// watchLists says whom rank watches over TCP: of each list, the first rank that has not left.
+//
+// In a small clique that is every rank of another host, so even a lone survivor has proof of each death.
+// In a large one, the lists cut the ring of ranks at distances of 1, 2, 4 and so on. News then reaches
+// all in few steps, and whoever has left, each rank watches the next that has not.
+func (p *placement) watchLists(rank int) (lists [][]int) {
+	size := p.size()
+	for distance := 1; distance < size; distance++ {
+		switch peer := (rank + distance) % size; {
+		case size-p.fewest <= watchAll:
+			if p.host[peer] != p.host[rank] {
+				lists = append(lists, []int{peer})
+			}
+		case distance == floorPowerOfTwo(distance):
+			lists = append(lists, []int{peer})
+		default:
+			lists[len(lists)-1] = append(lists[len(lists)-1], peer)
+		}
+	}
+	return lists
+}

@@ -161,16 +161,16 @@ func TestConnectionsOpenWhenFirstNeeded(t *testing.T) {
 		}, patienceOfTests, 10*time.Millisecond)
 	}
 	j.must(connectOrder)
-	settlesAt(2) // for news, to ranks 1 and 2
+	settlesAt(4) // control connections, to and from ranks 0 and 1
 	j.must(order{Do: "sum", N: 1})
-	settlesAt(2)
-	j.must(order{Do: "sum", N: 70_001})
-	settlesAt(3)
-	j.pass(3, 0)
 	settlesAt(4)
+	j.must(order{Do: "sum", N: 70_001})
+	settlesAt(5)
+	j.pass(3, 0)
+	settlesAt(6)
 	j.pass(0, 3)
 	j.sums()
-	settlesAt(4)
+	settlesAt(6)
 }
 
 // Each of the descriptors that a rank needs is, in turn, the one too many.

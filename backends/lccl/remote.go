@@ -2,6 +2,7 @@ package lccl
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -10,8 +11,10 @@ import (
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/pace"
 	"lccl/backends/lccl/internal/tcp"
+	"lccl/internal/clock"
 	"lccl/internal/poll"
 	"lccl/internal/ranks"
+	"lccl/internal/scratch"
 )
 
 // A remote is the part of a communicator that deals with other hosts.
@@ -24,8 +27,10 @@ type remote struct {
 
 	// alone is the placement for a reduction that cannot be done host by host. It is made when needed.
 	alone *placement
-	// scratch is reused by each collective.
-	scratch [2][]byte
+	// Each collective reuses these areas: small for what rides along with its agreement, and large for the rest.
+	small, large [2][]byte
+	// collectiveFailed is set once one has, which may leave some of its data in the links.
+	collectiveFailed atomic.Bool
 	// progress is what this rank tells one that asks; see rollcall.go.
 	progress atomic.Pointer[progress]
 }
@@ -54,14 +59,20 @@ func (r *remote) addresses() []netip.AddrPort {
 	return r.node.Addresses()
 }
 
-// awaitNeighbors returns once this rank's death would be noticed.
-func (r *remote) awaitNeighbors(ctx context.Context) error {
+// awaitWatching returns once this rank would notice the death of those that it is to watch.
+func (r *remote) awaitWatching(ctx context.Context) error {
 	health := &r.comm.health
-	err := poll.Until(ctx, func() (bool, error) { return len(r.node.Unwatched()) == 0, health.err() })
+	err := poll.Until(ctx, func() (bool, error) {
+		late := r.node.Unwatched()
+		r.progress.Store(&progress{WaitingFor: late})
+		return len(late) == 0, health.probe(clock.Now())
+	})
 	if late := r.node.Unwatched(); err != nil && ctx.Err() != nil {
 		return health.fail(connecting.GivenUp(ctx, late, ranks.List(late)))
+	} else if err != nil {
+		return health.fail(err)
 	}
-	return err
+	return nil
 }
 
 // announce tells the other hosts of a failure, or with no report that this rank is leaving.
@@ -78,6 +89,10 @@ func (r *remote) close() {
 	r.node.Disconnect()
 	r.waiter.Close()
 	r.messageWaiter.Close()
+	for _, area := range r.large {
+		scratch.Release(area)
+	}
+	r.small, r.large, r.wire = [2][]byte{}, [2][]byte{}, wire{}
 }
 
 // Changed implements [tcp.Handler].
@@ -90,7 +105,12 @@ func (r *remote) Changed(purpose tcp.Purpose) {
 }
 
 // Failed implements [tcp.Handler].
-func (r *remote) Failed(cause error) { _ = r.comm.health.fail(cause) }
+func (r *remote) Failed(cause error) {
+	if !errors.Is(cause, backends.ErrDied) {
+		_ = r.comm.health.check() // a death on this host is the better cause
+	}
+	_ = r.comm.health.fail(cause)
+}
 
 // Reported implements [tcp.Handler].
 func (r *remote) Reported(report []byte) { _ = r.comm.health.record(nil, report) }
@@ -98,9 +118,24 @@ func (r *remote) Reported(report []byte) { _ = r.comm.health.record(nil, report)
 // Serve implements [tcp.Handler].
 func (r *remote) Serve(peer int, conn tcp.Conn) { r.comm.windows.Serve(peer, conn) }
 
-// borrow returns size bytes of one of the scratch areas, as a buffer of dtype.
+// Drain implements [tcp.Handler].
+func (r *remote) Drain(peer int) bool { return r.comm.messages.Drain(peer) }
+
+// borrow returns size bytes of one of the small areas, as a buffer of dtype.
 func (r *remote) borrow(area, size int, dtype backends.DType) backends.Buffer {
-	r.scratch[area] = slices.Grow(r.scratch[area][:0], size)[:size]
-	b, _ := backends.Bytes(r.scratch[area], dtype) // sizes are those of whole elements
+	r.small[area] = slices.Grow(r.small[area][:0], size)[:size]
+	b, _ := backends.Bytes(r.small[area], dtype) // sizes are those of whole elements
 	return b
+}
+
+// borrowLarge is borrow for the large areas, which the kernel may refuse. What the area held before must be out of use.
+func (r *remote) borrowLarge(area, size int, dtype backends.DType) (backends.Buffer, error) {
+	if size > len(r.large[area]) {
+		scratch.Release(r.large[area])
+		var err error
+		if r.large[area], err = scratch.Take[byte](size); err != nil {
+			return backends.Buffer{}, r.comm.blamingSelf("run the operation", err)
+		}
+	}
+	return backends.Bytes(r.large[area][:size], dtype)
 }

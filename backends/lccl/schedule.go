@@ -81,6 +81,7 @@ func (s *schedule) Advance(patience time.Duration) (bool, error) {
 		err = s.comm.health.err()
 	}
 	if err != nil {
+		s.collectiveFailed.Store(true)
 		return true, s.comm.health.fail(err)
 	}
 	if !done || s.stalled {

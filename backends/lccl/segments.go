@@ -59,7 +59,7 @@ func (s *schedule) planLarge() {
 		g.longest = max(g.longest, share.Size())
 	}
 	g.slice = s.comm.host.tuning.slice(ceilDiv(p.size(), p.fewest))
-	s.do(func() { g.plan(0) })
+	s.then(func() error { return g.plan(0) })
 }
 
 // shares cuts the buffer evenly among the owners. Those are all ranks, except
@@ -103,7 +103,7 @@ func (g *segments) byProxy(slices []backends.Buffer) (all backends.Buffer, count
 }
 
 // plan adds the stages of the segment at offset in each share, and of those after it.
-func (g *segments) plan(offset int) {
+func (g *segments) plan(offset int) error {
 	ins, outs := g.slices(g.ins, offset), g.slices(g.outs, offset)
 	switch op := g.op; op.Kind {
 	case backends.Broadcast:
@@ -119,11 +119,14 @@ func (g *segments) plan(offset int) {
 		g.flush()
 		g.shareOnHost(outs)
 	default:
-		g.planReduction(outs, ins)
+		if err := g.planReduction(outs, ins); err != nil {
+			return err
+		}
 	}
 	if next := offset + g.slice; next < g.longest {
-		g.do(func() { g.plan(next) })
+		g.then(func() error { return g.plan(next) })
 	}
+	return nil
 }
 
 // spread sends part of this rank's slice to its proxy on every other host but skipped.
@@ -184,11 +187,19 @@ func (g *segments) planBroadcast(slices []backends.Buffer) {
 	g.shareOnHost(slices)
 }
 
-func (g *segments) planReduction(outs, ins []backends.Buffer) {
+func (g *segments) planReduction(outs, ins []backends.Buffer) error {
 	op, p := g.op, g.placement
 	// held is scratch memory for each slice that this rank is the proxy of.
 	mine, counts := joined(ins, g.myWards())
-	scratch, held := g.borrow(0, mine.Size(), op.DType), make([]backends.Buffer, len(ins))
+	scratch, err := g.borrowLarge(0, mine.Size(), op.DType)
+	if err != nil {
+		return err
+	}
+	inbox, err := g.borrowLarge(1, len(p.hosts)*ins[g.me].Size(), op.DType)
+	if err != nil {
+		return err
+	}
+	held := make([]backends.Buffer, len(ins))
 	for i, part := range partsOf(scratch, counts, len(counts)) {
 		held[g.myWards()[i]] = part
 	}
@@ -210,7 +221,7 @@ func (g *segments) planReduction(outs, ins []backends.Buffer) {
 	}
 	g.do(func() {
 		g.offer(partials)
-		g.planFold(results[g.me], partials[g.me], func(result backends.Buffer) {
+		g.planFold(results[g.me], partials[g.me], bytesOf(inbox), func(result backends.Buffer) {
 			switch {
 			case op.Kind == backends.AllReduce:
 				g.spread(result, -1)
@@ -234,13 +245,13 @@ func (g *segments) planReduction(outs, ins []backends.Buffer) {
 		}
 		g.onHost(gather)
 	}
+	return nil
 }
 
-// planFold receives the other hosts' partials of this rank's slice and combines
+// planFold receives the other hosts' partials of this rank's slice into inbox, and combines
 // them with its own, a chunk at a time as they come. Each chunk of the result is passed to done.
-func (g *segments) planFold(result, own backends.Buffer, done func(backends.Buffer)) {
+func (g *segments) planFold(result, own backends.Buffer, inbox []byte, done func(backends.Buffer)) {
 	p, size, chunk := g.placement, own.Size(), g.comm.host.tuning.fold
-	inbox := bytesOf(g.borrow(1, len(p.hosts)*size, g.op.DType))
 	var m mover
 	m.kernel, m.factors = acrossHosts(g.op, p)
 	for offset := 0; offset < size; offset += chunk {

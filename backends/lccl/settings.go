@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"lccl/backends/lccl/internal/auth"
 	"lccl/internal/setting"
 )
 
@@ -60,6 +61,8 @@ func (s settings) log(message string, attributes ...any) {
 
 // An identity is what the ranks first tell each other.
 type identity struct {
+	// Version is that of the protocol.
+	Version int
 	// Machine is the same for ranks that share a kernel and its loopback interface.
 	Machine string
 	// Host is the same for ranks that are to try to share memory.
@@ -87,5 +90,5 @@ func (s settings) identity() identity {
 		return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", parts)))
 	}
 	machine := digest(string(boot), network, name)
-	return identity{Machine: machine, Host: digest(machine, s.hostID), Transport: s.transport, TLS: s.tls}
+	return identity{Version: auth.Version, Machine: machine, Host: digest(machine, s.hostID), Transport: s.transport, TLS: s.tls}
 }

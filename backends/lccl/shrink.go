@@ -14,6 +14,7 @@ import (
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/muster"
 	"lccl/backends/lccl/internal/tcp"
+	"lccl/internal/poll"
 )
 
 // A station is where the other ranks find this one when a clique is shrunk. It
@@ -96,8 +97,9 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 	built := candidates{}
 	defer built.close()
 	roster, err := own.post.Run(ctx, muster.Plan{
-		Excluded: slices.Clone(excluded), Patience: patience, Call: c.callSurvivor, Superseded: c.superseded,
+		Excluded: slices.Clone(excluded), Patience: patience, Call: c.callSurvivor, Gone: c.isGone, Superseded: c.superseded,
 		Build: func(ctx context.Context, roster muster.Roster, share muster.Share) error {
+			built.abandon()
 			next, err := c.buildSuccessor(ctx, roster, share)
 			if err == nil {
 				built[roster.Nonce] = next
@@ -114,11 +116,24 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 // candidates are the successors that one Shrink has built, by their rosters' nonces.
 type candidates map[string]*communicator
 
+// abandon says that this rank goes on in none of them. Another may have had the verdict for one,
+// and must not take this rank's end for a reason to go on from there without a majority.
+func (built candidates) abandon() {
+	for _, c := range built {
+		c.leaveOutAllBut(nil)
+	}
+}
+
 func (built candidates) close() {
+	built.abandon()
 	for _, c := range built {
 		_ = c.Close() // it was never used, so nothing can be lost
 	}
 }
+
+// maxForebears bounds the earlier cliques for which a rank goes on listening. A rank that
+// was left out of an older one hears nothing, and so is too few to go on.
+const maxForebears = 4
 
 // handOver takes the verdict's successor out of built, and sees to it that no other clique goes on.
 func (c *communicator) handOver(verdict muster.Roster, built candidates) *communicator {
@@ -130,9 +145,9 @@ func (c *communicator) handOver(verdict muster.Roster, built candidates) *commun
 	for _, dropped := range built {
 		dropped.supersede()
 		dropped.succession.stations[0].post.Drop()
-		stations = append(stations, dropped.succession.stations[0])
+		stations = slices.Insert(stations, 1, dropped.succession.stations[0])
 	}
-	for i, st := range stations {
+	for i, st := range stations[:min(len(stations), maxForebears)] {
 		// A rank that is missing now may not have heard the last verdict either, although it was in it.
 		if st.awaitsLatecomer = st.awaitsLatecomer || verdict.Missing; i == 0 || st.awaitsLatecomer {
 			next.succession.stations = append(next.succession.stations, st.retain())
@@ -156,19 +171,60 @@ func (c *communicator) secret() auth.Secret {
 	return auth.NewSecret(c.clique.ID, c.settings.passphrase)
 }
 
+// leaveOutAllBut comes before this rank does anything by which members could go on without the other ranks.
+func (c *communicator) leaveOutAllBut(members []int) {
+	var others []int
+	for rank := range c.Size() {
+		if _, isMember := slices.BinarySearch(members, rank); isMember {
+			continue
+		}
+		if others = append(others, rank); c.isLocal(rank) {
+			c.bus.LeaveOut(c.placement.local[rank])
+		}
+	}
+	if c.remote != nil {
+		c.remote.node.LeaveOut(others)
+	}
+}
+
+// hasEnded reports whether a rank of this host has died or left.
+func (c *communicator) hasEnded(peer int) bool {
+	local := c.placement.local[peer]
+	return c.bus.Left(local) || c.bus.Died(local)
+}
+
+// isGone is a [muster.Plan]'s Gone.
+func (c *communicator) isGone(peer int) bool {
+	if c.isLocal(peer) {
+		return c.hasEnded(peer) && !c.bus.LeftOutBy(c.placement.local[peer])
+	}
+	return c.remote.node.Gone(peer)
+}
+
 func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
-	post := c.succession.stations[0].post
 	if c.remote == nil {
-		return post.CallLocally(ctx, c.secret(), peer, func() bool { return c.bus.Left(peer) || c.bus.Died(peer) })
+		return c.succession.stations[0].post.CallLocally(ctx, c.secret(), peer, func() bool { return c.hasEnded(peer) })
+	}
+	if c.isGone(peer) && !c.superseded() { // it has no verdict to tell, and its host may be slow to say so
+		return nil, muster.ErrEnded
 	}
 	conn, err := c.remote.node.Muster(ctx, peer)
-	if errors.Is(err, tcp.ErrGone) {
-		err = muster.ErrGone
+	if errors.Is(err, backends.ErrUnreachable) {
+		// If peer has ended, the proof of it is on its way. A rank that was stopped has yet to read it.
+		ctx, cancel := context.WithTimeout(ctx, tcp.ProofTime)
+		defer cancel()
+		_ = poll.Until(ctx, func() (bool, error) { // without the proof, peer is silent
+			if c.isLocal(peer) {
+				return c.hasEnded(peer), nil
+			}
+			return !c.remote.node.Watches(peer), nil
+		})
 	}
 	return conn, err
 }
 
 func (c *communicator) buildSuccessor(ctx context.Context, roster muster.Roster, share muster.Share) (*communicator, error) {
+	c.leaveOutAllBut(roster.Members)
 	b := c.childOf("shrink", []byte(roster.Nonce), roster.Members)
 	defer b.discard()
 	var mine contact

@@ -95,13 +95,16 @@ func TestAMemberThatMissedItsVerdictIsLeftOutOfTheNext(t *testing.T) {
 	eachPlacementOfThree(t, func(t *testing.T, old []*communicator) {
 		built := []candidates{{}, {}, {}}
 		all := prepare(t, old, built, 0, 1, 2)
-		var heard []*communicator
+		var (
+			heard    []*communicator
+			stations []*station
+		)
 		for _, c := range old[1:] {
-			heard = append(heard, c.handOver(all, built[c.rank]))
+			heard, stations = append(heard, c.handOver(all, built[c.rank])), append(stations, c.succession.stations[0])
 			require.NoError(t, c.Close())
 		}
 		for i, c := range shrinkAndClose(t, heard...) {
-			assert.True(t, slices.Contains(c.succession.stations, old[1+i].succession.stations[0]),
+			assert.True(t, slices.Contains(c.succession.stations, stations[i]),
 				"a rank that was cut off, and so missed the mark too, has nobody to ask")
 		}
 		assertLeftOut(t, old[0])

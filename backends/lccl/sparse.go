@@ -7,6 +7,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/kernels"
+	"lccl/internal/scratch"
 )
 
 // maxSparseBytes bounds what the other ranks can make this one allocate for a sparse all-reduce.
@@ -24,25 +25,50 @@ type sparseExecution struct {
 	rowSize int
 	gathers int // how many have been started
 
-	rows, allRows     []int64
-	values, allValues []byte
-	counts            []int64
+	rows   []int64
+	values []byte
+	counts []int64
+	// These are from [scratch.Take].
+	allRows   []int64
+	allValues []byte
 }
 
 func (c *communicator) startSparse(op *backends.Op) (backends.Execution, error) {
-	e := &sparseExecution{comm: c, op: op, rowSize: op.Sparse.Width * op.DType.Size()}
+	e := &sparseExecution{comm: c, op: op, rowSize: op.Sparse.Width * op.DType.Size(), counts: make([]int64, c.Size())}
 	e.terms, _ = fingerprintOf(op)
-	values := op.In.Window(0, op.In.Size())
-	if values == nil {
-		values = make([]byte, op.In.Size())
-		op.In.Load(values, 0)
+	err := e.sumOwn()
+	if err == nil {
+		err = e.gather(backends.Slice([]int64{int64(len(e.rows))}), backends.Slice(e.counts), 0)
 	}
-	e.rows, e.values = e.sum(op.Sparse.Rows, values)
-	e.counts = make([]int64, c.Size())
-	if err := e.gather(backends.Slice([]int64{int64(len(e.rows))}), backends.Slice(e.counts), 0); err != nil {
-		return nil, err
+	if err != nil {
+		return nil, e.fail(err)
 	}
+	c.sparse = e
 	return e, nil
+}
+
+func (e *sparseExecution) sumOwn() (err error) {
+	in := e.op.In
+	values := in.Window(0, in.Size())
+	if values == nil {
+		if values, err = scratch.Take[byte](in.Size()); err != nil {
+			return err
+		}
+		defer scratch.Release(values)
+		in.Load(values, 0)
+	}
+	e.rows, e.values, err = e.sum(e.op.Sparse.Rows, values)
+	return err
+}
+
+func (e *sparseExecution) fail(cause error) error {
+	return e.comm.health.fail(e.comm.blamingSelf("hold the sparse tensors", cause))
+}
+
+func (e *sparseExecution) release() {
+	scratch.Release(e.allRows)
+	scratch.Release(e.allValues)
+	e.allRows, e.allValues, e.comm.sparse = nil, nil, nil
 }
 
 // gather starts an all-gather in which each rank gives perRow elements for each of its rows, or else one.
@@ -59,6 +85,17 @@ func (e *sparseExecution) gather(in, out backends.Buffer, perRow int) (err error
 }
 
 func (e *sparseExecution) Advance(patience time.Duration) (bool, error) {
+	done, err := e.advance(patience)
+	if done {
+		e.release()
+	}
+	if err != nil {
+		err = e.fail(err)
+	}
+	return done, err
+}
+
+func (e *sparseExecution) advance(patience time.Duration) (bool, error) {
 	for {
 		done, err := e.Execution.Advance(patience)
 		if !done || err != nil {
@@ -71,8 +108,9 @@ func (e *sparseExecution) Advance(patience time.Duration) (bool, error) {
 			err = e.gather(backends.Slice(e.values), backends.Slice(e.allValues), e.rowSize)
 		default:
 			var sum []byte
-			e.op.Sparse.SumRows, sum = e.sum(e.allRows, e.allValues)
-			e.op.Sparse.Sum, err = backends.Bytes(sum, e.op.DType)
+			if e.op.Sparse.SumRows, sum, err = e.sum(e.allRows, e.allValues); err == nil {
+				e.op.Sparse.Sum, err = backends.Bytes(sum, e.op.DType)
+			}
 			return true, err
 		}
 		if err != nil {
@@ -81,34 +119,47 @@ func (e *sparseExecution) Advance(patience time.Duration) (bool, error) {
 	}
 }
 
-func (e *sparseExecution) gatherRows() error {
+func (e *sparseExecution) gatherRows() (err error) {
 	total, limit := int64(0), maxSparseBytes/int64(e.rowSize+8)
 	for rank, count := range e.counts {
 		if count < 0 || count > limit-total {
-			return e.comm.health.fail(backends.Faultf(backends.ErrSystem, []int{rank},
+			return backends.Faultf(backends.ErrSystem, []int{rank},
 				"with rank %d's %d rows, the sparse tensors exceed %d GiB: reduce them as dense ones",
-				rank, count, maxSparseBytes>>30))
+				rank, count, maxSparseBytes>>30)
 		}
 		total += count
 	}
-	e.allRows, e.allValues = make([]int64, total), make([]byte, int(total)*e.rowSize)
+	if e.allRows, err = scratch.Take[int64](int(total)); err != nil {
+		return err
+	}
+	if e.allValues, err = scratch.Take[byte](int(total) * e.rowSize); err != nil {
+		return err
+	}
 	return e.gather(backends.Slice(e.rows), backends.Slice(e.allRows), 1)
 }
 
 // sum returns the distinct rows in ascending order, each with the sum of its values in the order given.
-func (e *sparseExecution) sum(rows []int64, values []byte) (distinct []int64, sums []byte) {
-	order := make([]int, len(rows))
+func (e *sparseExecution) sum(rows []int64, values []byte) (distinct []int64, sums []byte, err error) {
+	order, err := scratch.Take[int](len(rows))
+	if err != nil {
+		return nil, nil, err
+	}
+	defer scratch.Release(order)
 	for i := range order {
 		order[i] = i
 	}
 	slices.SortFunc(order, func(a, b int) int { return cmp.Or(cmp.Compare(rows[a], rows[b]), a-b) })
-	distinct = make([]int64, len(rows))
+	if distinct, err = scratch.Make[int64](len(rows)); err != nil {
+		return nil, nil, err
+	}
 	for i, at := range order {
 		distinct[i] = rows[at]
 	}
 	distinct = slices.Compact(distinct)
 
-	sums = make([]byte, len(distinct)*e.rowSize)
+	if sums, err = scratch.Make[byte](len(distinct) * e.rowSize); err != nil {
+		return nil, nil, err
+	}
 	kernel := kernels.For(e.op.DType, backends.Sum)
 	var sources [][]byte
 	for i, row := range distinct {
@@ -117,5 +168,5 @@ func (e *sparseExecution) sum(rows []int64, values []byte) (distinct []int64, su
 		}
 		kernel(sums[i*e.rowSize:][:e.rowSize], nil, sources, nil)
 	}
-	return distinct, sums
+	return distinct, sums, nil
 }

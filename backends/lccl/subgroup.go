@@ -65,7 +65,7 @@ func (c *communicator) spread(ctx context.Context, tag int, members []int, all [
 
 // HasLeft reports whether rank is on this host, and has left in good order. It is not called during or after Close.
 func (c *communicator) HasLeft(rank int) bool {
-	return c.placement.host[rank] == c.placement.host[c.rank] && c.bus.Left(c.placement.local[rank])
+	return c.isLocal(rank) && c.bus.Left(c.placement.local[rank])
 }
 
 // Whereabouts returns a number for rank's host, and its process.

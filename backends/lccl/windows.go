@@ -52,20 +52,13 @@ func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) 
 	}
 	window, err := open(ctx, c.windows.made, spec)
 	if err != nil {
-		return nil, c.health.fail(c.blamingSelf(err))
+		return nil, c.health.fail(c.blamingSelf("make its window", err))
 	}
 	if err := c.meet(ctx); err != nil { // no rank may use the window before all have it
 		window.Release()
 		return nil, err
 	}
 	return window, nil
-}
-
-func (c *communicator) blamingSelf(err error) error {
-	if fault, ok := errors.AsType[*backends.Fault](err); ok && len(fault.Ranks) == 0 {
-		return backends.Faultf(fault.Class, []int{c.rank}, "rank %d cannot make its window: %s", c.rank, fault.Detail)
-	}
-	return err
 }
 
 func (c *communicator) meet(ctx context.Context) error {
@@ -145,7 +138,7 @@ func (c *communicator) shareHeap(ctx context.Context, secret auth.Secret, spec b
 	}
 	switch _, isFault := errors.AsType[*backends.Fault](err); {
 	case isFault: // the others hear of it before the door closes
-		return nil, c.health.fail(c.blamingSelf(err))
+		return nil, c.health.fail(c.blamingSelf("make its window", err))
 	case err != nil && ctx.Err() != nil:
 		return nil, connecting.GivenUp(ctx, host.names[:1], fmt.Sprint("rank ", host.names[0]))
 	case err != nil:
@@ -173,10 +166,20 @@ func (w *windows) Dial(ctx context.Context, peer int) (onesided.Conn, error) {
 	return w.network.remote.node.Access(ctx, peer)
 }
 
+// Explain implements [onesided.Network].
+func (w *windows) Explain(peer int, cause error) error {
+	if w.network.isLocal(peer) { // only the peer's own end breaks a Unix socket
+		return nil
+	}
+	return w.network.remote.node.Explain(peer, cause)
+}
+
 // Left implements [onesided.Network].
 func (w *windows) Left(peer int) (left, known bool) {
-	known = w.network.isLocal(peer)
-	return known && w.network.Left(peer), known
+	if w.network.isLocal(peer) {
+		return w.network.Left(peer), true
+	}
+	return w.network.remote.node.HasLeft(peer), false
 }
 
 // Probe implements [onesided.Network].

@@ -16,7 +16,7 @@ import (
 )
 
 // Version is that of everything that ranks say to each other or share in memory.
-const Version = 1
+const Version = 2
 
 const (
 	magic        = "lccl"

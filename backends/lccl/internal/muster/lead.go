@@ -24,13 +24,20 @@ func (m *muster) lead(ctx context.Context, lower []answer) (*Roster, error) {
 		followers    party
 		came, silent []int
 	)
+	gone := map[int]bool{}
+	for _, a := range answers {
+		if a.line != nil {
+			followers = append(followers, a.line)
+			for _, rank := range a.Ranks {
+				gone[rank] = true
+			}
+		}
+	}
 	for _, a := range answers {
 		switch {
-		case a.line != nil:
-			followers, came = append(followers, a.line), append(came, a.rank)
-		case a.rank == m.rank:
+		case a.line != nil || a.rank == m.rank:
 			came = append(came, a.rank)
-		case !a.gone:
+		case !gone[a.rank] && !slices.Contains(m.Excluded, a.rank) && !m.Gone(a.rank):
 			silent = append(silent, a.rank)
 		}
 	}
@@ -80,7 +87,7 @@ func (o message) refusal(rank int) error {
 		return backends.Faultf(backends.ErrAborted, nil, "the ranks that are left cannot connect: %s", o.Text)
 	}
 	return backends.Faultf(backends.ErrTimeout, o.Ranks, "no answer from %s, and too few ranks came to be sure that "+
-		"those do not go on by themselves; if they have ended, exclude them", ranks.List(o.Ranks))
+		"those do not go on by themselves, and have not already; if you know that, exclude them", ranks.List(o.Ranks))
 }
 
 // unanimous returns the roster for which all its members that came are prepared, if there is one.
@@ -137,7 +144,7 @@ func (m *muster) propose(ctx context.Context, roster *Roster, followers party) e
 func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 	// The leader may use up its own patience at each step.
 	limit := m.Patience + 2*grace
-	leader.send(ctx, message{Kind: here, Roster: m.prepared})
+	leader.send(ctx, message{Kind: here, Roster: m.prepared, Ranks: m.provenGone()})
 	waiting, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	news, _ := leader.receive(waiting, proposed, decided, excluded, outnumbered, defeated) // with an error it has no kind
@@ -157,6 +164,21 @@ func (m *muster) follow(ctx context.Context, leader *line) (*Roster, error) {
 	default:
 		return nil, errAgain
 	}
+}
+
+// provenGone returns the ranks that this one can tell a leader are gone.
+func (m *muster) provenGone() (gone []int) {
+	for rank := range m.size {
+		if m.Gone(rank) {
+			gone = append(gone, rank)
+		}
+	}
+	// One of them may have gone on with a verdict that this rank missed. It left
+	// its mark before it ended, but the leader may not have seen that yet.
+	if m.Superseded() {
+		return nil
+	}
+	return gone
 }
 
 // awaitVerdict returns a prepared follower's verdict, or a message of no kind. If the leader

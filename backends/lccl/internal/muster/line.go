@@ -16,7 +16,7 @@ type kind int
 
 // The kinds of message, and what each has.
 const (
-	here        kind = iota + 1 // the sender has come: the Roster for which it is prepared, if any
+	here        kind = iota + 1 // the sender has come: the Roster for which it is prepared, if any, and the Ranks that it knows are gone
 	excluded                    // the others go on without the receiver
 	proposed                    // a Roster
 	shared                      // Contacts

@@ -36,18 +36,21 @@ func listenLocally(secret auth.Secret, rank, size int, answer func(int, io.ReadW
 	}), nil
 }
 
-// CallLocally is a [Plan]'s Call for ranks of one host. Gone says whether peer has died or left.
-func (p *Post) CallLocally(ctx context.Context, secret auth.Secret, peer int, gone func() bool) (
+// ErrEnded is the error of a call to a rank that has died or left.
+var ErrEnded = errors.New("the rank has ended")
+
+// CallLocally is a [Plan]'s Call for ranks of one host. Ended says whether peer has died or left.
+func (p *Post) CallLocally(ctx context.Context, secret auth.Secret, peer int, ended func() bool) (
 	conn io.ReadWriteCloser, err error,
 ) {
 	err = poll.Until(ctx, func() (bool, error) {
-		wasGone := gone() // first, as a rank that leaves with a verdict goes on listening
+		hadEnded := ended() // first, as a rank that leaves with a verdict goes on listening
 		raw, err := net.DialUnix("unix", nil, secret.LocalAddress("muster", peer))
 		switch {
 		case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
 			return false, backends.Faultf(backends.ErrSystem, []int{p.rank}, "calling rank %d: %v", peer, err)
-		case wasGone && errors.Is(err, unix.ECONNREFUSED):
-			return false, ErrGone
+		case hadEnded && errors.Is(err, unix.ECONNREFUSED):
+			return false, ErrEnded
 		case err != nil:
 			return false, nil
 		}
@@ -57,8 +60,8 @@ func (p *Post) CallLocally(ctx context.Context, secret auth.Secret, peer int, go
 			conn = auth.Owned{Conn: raw}
 			return true, nil
 		}
-		if auth.Hang(raw); wasGone && errors.Is(err, auth.ErrStranger) {
-			return false, ErrGone
+		if auth.Hang(raw); hadEnded && errors.Is(err, auth.ErrStranger) {
+			return false, ErrEnded
 		}
 		return false, nil
 	})

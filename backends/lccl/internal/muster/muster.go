@@ -13,8 +13,11 @@
 //     and the new leader gives that one. Otherwise it proposes afresh.
 //   - A roster needs a majority of the ranks that are not known to be gone, so
 //     the two sides of a broken network cannot both have one.
+//   - Only proof makes a rank gone: that it has ended, and had built no share of a
+//     clique without the rank that has the proof. So a rank that was left out cannot
+//     take the others for gone once they have ended. Those that come pool their proofs.
 //   - A rank that has the verdict repeats it to all who call, and the clique keeps a
-//     mark that there is one. So a latecomer does not take the others for gone.
+//     mark that there is one. So most latecomers are told that they were left out.
 //   - Two leaders in a row that only seem to die can leave a rank with a verdict
 //     that the others have dropped. They mark that clique too, so it is a dead end.
 package muster
@@ -29,9 +32,6 @@ import (
 
 	"lccl/backends"
 )
-
-// ErrGone is what a [Plan]'s Call returns for a rank that has died or left.
-var ErrGone = errors.New("gone")
 
 // A Roster is a proposal for the new clique.
 type Roster struct {
@@ -52,9 +52,11 @@ type Plan struct {
 	Excluded []int
 	// Patience is how long to wait for a rank that is not gone, to come and then for each step.
 	Patience time.Duration
-	// Call connects to peer's [Post], however long that takes to answer. An error that
-	// is not [ErrGone] or [backends.ErrSystem] means that peer may be alive, but out of reach.
+	// Call connects to peer's [Post], however long that takes to answer. An error
+	// that is not [backends.ErrSystem] means that peer has ended, or is out of reach.
 	Call func(ctx context.Context, peer int) (io.ReadWriteCloser, error)
+	// Gone reports whether there is proof that peer has ended, and had not run Build for a roster without this rank.
+	Gone func(peer int) bool
 	// Build makes this rank's share of the new clique, and calls share once to do so.
 	// The share must last until Run returns: a rank that closed it would seem gone from it.
 	Build func(ctx context.Context, roster Roster, share Share) error
@@ -174,10 +176,9 @@ func (m *muster) outlast(ctx context.Context, lower []answer) (*Roster, error) {
 	return nil, ctx.Err()
 }
 
-// An answer is what came of calling a rank. If it has no line and is not gone, the rank is silent.
+// An answer is what came of calling a rank. It has no line if the rank has not come.
 type answer struct {
 	rank int
-	gone bool
 	line *line
 	message
 }
@@ -207,13 +208,13 @@ func (m *muster) callEach(ctx context.Context, from, to int, oneWillDo bool) ([]
 }
 
 func (m *muster) call(ctx context.Context, peer int) (answer, error) {
-	a := answer{rank: peer, gone: peer == m.rank || slices.Contains(m.Excluded, peer)}
-	for !a.gone && ctx.Err() == nil {
+	a := answer{rank: peer}
+	for peer != m.rank && !slices.Contains(m.Excluded, peer) && ctx.Err() == nil {
 		conn, err := m.Call(ctx, peer)
 		if errors.Is(err, backends.ErrSystem) {
 			return a, err
 		}
-		if a.gone = errors.Is(err, ErrGone); err != nil {
+		if err != nil {
 			break
 		}
 		l := newLine(conn, peer, m.size)

@@ -57,7 +57,9 @@ type clique struct {
 	secret  auth.Secret
 	members []*member
 	// build, if set, can fail a rank's Build.
-	build      func(rank int) error
+	build func(rank int) error
+	// hasProof, if set, says which ranks know of those that are gone.
+	hasProof   func(rank int) bool
 	superseded atomic.Bool
 }
 
@@ -84,9 +86,10 @@ func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 	m.verdict, m.err = m.Run(ctx, Plan{
 		Patience:   patience,
 		Superseded: c.superseded.Load,
+		Gone:       func(peer int) bool { return c.members[peer].gone.Load() && (c.hasProof == nil || c.hasProof(m.rank)) },
 		Call: func(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
 			if c.members[peer].gone.Load() {
-				return nil, ErrGone
+				return nil, ErrEnded
 			}
 			conn, err := m.CallLocally(ctx, c.secret, peer, func() bool { return false })
 			return fused{conn, m}, err
@@ -250,6 +253,28 @@ func TestLatecomersDoNotGoOnTogether(t *testing.T) {
 		})
 	}
 	running.Wait()
+}
+
+func TestOnlyProofMakesARankGone(t *testing.T) {
+	for _, witness := range []int{-1, 3, 4} {
+		c := newClique(t, 5)
+		c.hasProof = func(rank int) bool { return rank == witness }
+		for _, m := range c.members[:3] {
+			m.gone.Store(true)
+		}
+		var running sync.WaitGroup
+		for _, m := range c.members[3:] {
+			running.Go(func() { c.run(t.Context(), m, hang) })
+		}
+		running.Wait()
+		for _, m := range c.members[3:] {
+			if witness < 0 {
+				assert.ErrorContains(t, m.err, "too few ranks came")
+			} else if assert.NoError(t, m.err) {
+				assert.Equal(t, []int{3, 4}, m.verdict.Members)
+			}
+		}
+	}
 }
 
 func FuzzReadMessage(f *testing.F) {

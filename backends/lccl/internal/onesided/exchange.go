@@ -25,9 +25,11 @@ type Conn interface {
 
 // A Network is a communicator, as windows see it.
 type Network interface {
-	// Dial connects to peer's [Exchange.Serve]. Its error is a fault, unless peer has gone or ctx has ended.
+	// Dial connects to peer's [Exchange.Serve]. Its error is a fault, or is for Explain.
 	Dial(ctx context.Context, peer int) (Conn, error)
-	// Left reports whether peer has left, if that can be known without a connection.
+	// Explain returns the fault for a connection that cause has ended, or nil if peer has died or left.
+	Explain(peer int, cause error) error
+	// Left reports whether peer is known to have left, and whether it would be known without a connection.
 	Left(peer int) (left, known bool)
 	// Probe returns the communicator's failure, which may be a death that it has just found.
 	Probe() error
@@ -133,7 +135,7 @@ func (x *Exchange) originFor(peer int) *origin {
 // hasGone reports whether peer has left, and all that it sent has taken effect.
 func (x *Exchange) hasGone(peer int) bool {
 	left, known := x.network.Left(peer)
-	if !known {
+	if !left && !known {
 		left = x.originFor(peer).ended.Load()
 	}
 	x.mu.Lock()

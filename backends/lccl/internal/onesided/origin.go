@@ -129,7 +129,10 @@ func (o *origin) run() {
 		return
 	case <-time.After(verdictTime):
 	}
-	if _, isFault := errors.AsType[*backends.Fault](err); isFault {
+	if _, isFault := errors.AsType[*backends.Fault](err); !isFault {
+		err = x.network.Explain(o.target, err)
+	}
+	if err != nil {
 		_ = x.network.Fail(err)
 	}
 	o.ended.Store(true)

@@ -95,7 +95,7 @@ func silent(targets []int) ([]int, string) {
 // A quiet is the flushes that are not yet done.
 type quiet []*request
 
-func (x *Exchange) quiet() backends.Execution {
+func (x *Exchange) quiet() *quiet {
 	x.mu.Lock()
 	origins := slices.Collect(maps.Values(x.origins))
 	x.mu.Unlock()
@@ -106,6 +106,22 @@ func (x *Exchange) quiet() backends.Execution {
 		}
 	}
 	return &q
+}
+
+// Unconfirmed asks each target to confirm the puts and signals so far, and returns those that
+// have not yet, and have not left. A target's goroutine answers, whatever its program is doing.
+func (x *Exchange) Unconfirmed() (targets []int) {
+	for _, r := range *x.quiet() {
+		o := r.origin
+		if wake, err := r.outcome(); wake == nil && err == nil {
+			continue
+		}
+		// A connection that has ended without a failure has done so because its target left.
+		if left, _ := x.network.Left(o.target); !left && (!o.ended.Load() || x.network.Probe() != nil) {
+			targets = append(targets, o.target)
+		}
+	}
+	return targets
 }
 
 // Advance implements [backends.Execution].

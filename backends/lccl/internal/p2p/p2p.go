@@ -2,6 +2,9 @@
 //
 // It has no goroutine. Of the callers that wait in Advance, one at a time is the
 // driver, and moves everyone's messages.
+//
+// A failure ends the transfers that are under way. A later receive still gets a
+// message that has arrived whole, unless that could be one meant for a receive that failed.
 package p2p
 
 import (
@@ -70,25 +73,28 @@ type Matcher struct {
 	driver  chan struct{} // holds a token while someone drives
 
 	// mu guards all that follows, the peers, and the transfers' buffers.
-	mu        sync.Mutex
-	peers     []*peer             // by rank; nil until used
-	active    []*peer             // those that have been used
-	posted    map[int][]*transfer // receives without a message, by tag, oldest first
-	arrived   map[int][]*message  // messages without a receive, likewise
-	pending   map[*transfer]struct{}
-	wildcards int // posted receives from any source
-	failure   error
+	mu         sync.Mutex
+	peers      []*peer             // by rank; nil until used
+	active     []*peer             // those that have been used
+	posted     map[int][]*transfer // receives without a message, by tag, oldest first
+	arrived    map[int][]*message  // messages without a receive, likewise
+	pending    map[*transfer]struct{}
+	wildcards  int // posted receives from any source
+	failure    error
+	failedTags map[int]bool // those of the receives that have failed
+	closed     bool
 }
 
 // New returns the Matcher of rank, among size ranks.
 func New(network Network, rank, size int, limits Limits) *Matcher {
 	return &Matcher{
 		network: network, rank: rank, limits: limits,
-		driver:  make(chan struct{}, 1),
-		peers:   make([]*peer, size),
-		posted:  map[int][]*transfer{},
-		arrived: map[int][]*message{},
-		pending: map[*transfer]struct{}{},
+		driver:     make(chan struct{}, 1),
+		peers:      make([]*peer, size),
+		posted:     map[int][]*transfer{},
+		arrived:    map[int][]*message{},
+		pending:    map[*transfer]struct{}{},
+		failedTags: map[int]bool{},
 	}
 }
 
@@ -110,7 +116,7 @@ func (m *Matcher) Start(op *backends.Op) (backends.Execution, error) {
 	t := &transfer{matcher: m, op: op}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.failure != nil {
+	if m.failure != nil && (m.closed || op.Kind == backends.Send || m.failedTags[op.Tag]) {
 		return nil, m.failure
 	}
 	m.pending[t] = struct{}{}
@@ -163,7 +169,15 @@ func (t *transfer) finish(err error) {
 func (m *Matcher) fail(cause error) {
 	m.failure = m.network.Fail(cause)
 	for t := range m.pending {
+		if t.op.Kind == backends.Recv {
+			m.failedTags[t.op.Tag] = true
+		}
 		t.finish(m.failure)
+	}
+	clear(m.posted)
+	m.wildcards = 0
+	for _, p := range m.active {
+		p.stop()
 	}
 }
 
@@ -264,6 +278,24 @@ func (m *Matcher) pump(t *transfer, trouble error) (moved, done bool) {
 	return moved, t.done
 }
 
+// Drain reads some of what rank has sent, without waiting for a receive, and reports whether there
+// was any. The credit that rank has bounds the memory which that takes.
+func (m *Matcher) Drain(rank int) (moved bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return false
+	}
+	moved, err := m.peer(rank).pull()
+	if err != nil {
+		m.fail(err)
+	}
+	if moved {
+		m.network.Nudge() // the driver may be asleep, waiting for what has just been read
+	}
+	return moved
+}
+
 // stranded returns an error if some transfer waits only for ranks that have left.
 func (m *Matcher) stranded() error {
 	for _, p := range m.active {
@@ -311,9 +343,10 @@ func (t *transfer) Awaited() ([]int, string) {
 	return late, describeWait(ranks.List([]int{peer.rank}), verb, t.op.Tag) + " (" + why + ")"
 }
 
-// Close ends every transfer with the communicator's failure.
+// Close ends every transfer with the communicator's failure, and drops the messages that no receive has taken.
 func (m *Matcher) Close(cause error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.fail(cause)
+	m.closed, m.arrived, m.peers, m.active = true, nil, make([]*peer, len(m.peers)), nil
 }

@@ -25,16 +25,17 @@ type peer struct {
 	writing *transfer // whose payload is in the frame being written
 
 	// A receive that matches an offer is ungranted, then filling. Data comes in the order granted.
-	ungranted []*transfer
-	filling   []*transfer
-	offers    int // the peer's, not yet granted
-	charged   int // credit that the peer has spent and not had back
-	owed      int // the part of that which is consumed
-	in        stream.Reader
-	inHead    [headerSize]byte
-	inHeader  header
-	reading   *transfer // whose buffer the frame being read goes to
-	stray     *message  // or else, the eager message that has no receive yet
+	ungranted  []*transfer
+	filling    []*transfer
+	offers     int // the peer's, not yet granted
+	charged    int // credit that the peer has spent and not had back
+	owed       int // the part of that which is consumed
+	in         stream.Reader
+	inHead     [headerSize]byte
+	inHeader   header
+	reading    *transfer // whose buffer the frame being read goes to
+	stray      *message  // or else, the eager message that has no receive yet
+	unreadable bool      // the stream has no frame boundary to go on from
 }
 
 func newPeer(m *Matcher, rank int) *peer {
@@ -46,11 +47,24 @@ func newPeer(m *Matcher, rank int) *peer {
 	return p
 }
 
+// stop forgets the transfers, which have failed.
+func (p *peer) stop() {
+	p.unreadable = p.unreadable || p.reading != nil || len(p.filling) > 0
+	p.unsent, p.granted, p.ungranted, p.filling, p.writing = nil, nil, nil, nil, nil
+	p.out.Reset(nil, backends.Buffer{})
+	if p.unreadable {
+		p.expectHeader()
+	}
+}
+
 // callsPerPass keeps one busy link from holding up the others.
 const callsPerPass = 16
 
 // push writes what it can, and reports whether that was anything.
 func (p *peer) push() (moved bool, err error) {
+	if p.matcher.failure != nil {
+		return false, nil
+	}
 	for range callsPerPass {
 		if p.out.Done() && !p.nextFrame() {
 			break
@@ -111,6 +125,9 @@ func (p *peer) nextFrame() bool {
 
 // pull reads what it can, and reports whether that was anything.
 func (p *peer) pull() (moved bool, err error) {
+	if p.unreadable {
+		return false, nil
+	}
 	for range callsPerPass {
 		if n, err := p.in.Step(p.link); n == 0 || err != nil {
 			return moved, err
@@ -124,6 +141,7 @@ func (p *peer) pull() (moved bool, err error) {
 				err = p.endFrame()
 			}
 			if err != nil {
+				p.unreadable = true
 				return moved, err
 			}
 		}

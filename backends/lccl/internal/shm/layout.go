@@ -68,7 +68,8 @@ type status struct {
 	_       uint32
 	senders atomic.Uint64 // the ranks whose ring to this one has memory
 	cores   [2]uint64     // the CPUs that the rank may run on, folded; written before state
-	_       [line - 40]byte
+	leftOut atomic.Uint64 // the ranks without which this one may have gone on
+	_       [line - 48]byte
 }
 
 // layout places the parts of a segment. Only the front has memory from the

@@ -126,6 +126,12 @@ func (m *Member) Alarm() []byte {
 	return nil
 }
 
+// LeaveOut tells rank that this one may go on without it.
+func (m *Member) LeaveOut(rank int) { m.statuses[m.rank].leftOut.Or(1 << rank) }
+
+// LeftOutBy reports whether rank has called LeaveOut on this one.
+func (m *Member) LeftOutBy(rank int) bool { return m.statuses[rank].leftOut.Load()>>m.rank&1 != 0 }
+
 // Supersede marks the segment as one from which some of its ranks have gone on together.
 func (m *Member) Supersede() { m.control.superseded.Store(true) }
 

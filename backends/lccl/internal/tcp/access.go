@@ -14,9 +14,9 @@ type Conn interface {
 	SetDeadline(time.Time) error
 }
 
-// Access connects to peer's [Handler.Serve]. It fails with ErrGone if peer has died or left.
+// Access connects to peer's [Handler.Serve]. Its error is for [Node.Explain].
 func (n *Node) Access(ctx context.Context, peer int) (Conn, error) {
-	s, err := n.reach(ctx, peer, access)
+	s, err := n.call(ctx, peer, access)
 	if err != nil {
 		return nil, err
 	}

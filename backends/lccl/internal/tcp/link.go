@@ -24,10 +24,11 @@ type Link struct {
 	peer    int
 	purpose Purpose
 
-	socket atomic.Pointer[socket]
-	opened chan struct{} // closed when socket is set
-	ending atomic.Bool
-	ended  atomic.Bool
+	socket   atomic.Pointer[socket]
+	opened   chan struct{} // closed when socket is set
+	ending   atomic.Bool
+	ended    atomic.Bool
+	draining atomic.Bool // a RequestDrain is under way
 	// awaits has the poll events for which calls have come back empty.
 	awaits atomic.Uint32
 
@@ -75,22 +76,16 @@ func (l *Link) end(cause error) {
 		return
 	}
 	n.spawn(func() {
-		select {
-		case <-n.ctx.Done():
+		if !n.awaitVerdict() {
 			return
-		case <-time.After(verdictTime):
 		}
-		if u, ok := errors.AsType[*unreachable](cause); ok {
-			if l.socket.Load() != nil { // our knock came too late, but the peer's own call did not
-				l.ending.Store(false)
-				n.handler.Changed(l.purpose)
-				return
-			}
-			if u.exhausted || !u.refused && !u.hungUp {
-				n.handler.Failed(n.cannotReach(l.peer, cause))
-			}
-		} else if isSilence(cause) {
-			n.handler.Failed(n.cutOff(l.peer))
+		if _, failedCall := errors.AsType[*unreachable](cause); failedCall && l.socket.Load() != nil {
+			l.ending.Store(false) // our knock came too late, but the peer's own call did not
+			n.handler.Changed(l.purpose)
+			return
+		}
+		if fault := n.Explain(l.peer, cause); fault != nil {
+			n.handler.Failed(fault)
 		}
 		l.ended.Store(true)
 		n.handler.Changed(l.purpose)

@@ -2,8 +2,8 @@
 //
 // Each rank has a [Node]. Goroutines make its connections, when they are first
 // needed, and check that the other end is a member. From then on a connection
-// is a [Link], which its user drives on its own thread without blocking. A few
-// control connections, made at the start, spread the news of a failure.
+// is a [Link], which its user drives on its own thread without blocking. Control
+// connections, made at the start, tell of a rank's end and spread the news of a failure.
 package tcp
 
 import (
@@ -30,6 +30,7 @@ const (
 	inquiry // the caller wants the Handler's Status
 	muster  // the caller is shrinking the clique
 	access  // the caller uses this rank's windows
+	drain   // the caller is leaving, and wants its messages read
 	// knock, added to a Link's purpose, asks a lower rank to call back. As only
 	// the lower rank of a pair makes their Link, there is never a second one.
 	knock Purpose = 1 << 8
@@ -51,7 +52,7 @@ type Options struct {
 
 // A Handler hears from a node, on any goroutine, until its Disconnect returns.
 type Handler interface {
-	// Changed says that a link for purpose has opened or ended.
+	// Changed says that a link for purpose has opened or ended, or a rank has left.
 	Changed(purpose Purpose)
 	// Failed says that a rank has died or cannot be reached, or that a resource has run out.
 	Failed(cause error)
@@ -61,6 +62,8 @@ type Handler interface {
 	Status() []byte
 	// Serve takes over a connection that peer made with Access. It does not block.
 	Serve(peer int, conn Conn)
+	// Drain reads some of what has come on peer's link for Messages, and reports whether there was any.
+	Drain(peer int) bool
 }
 
 // A Node is one rank's end of all its connections.
@@ -76,21 +79,28 @@ type Node struct {
 	running sync.WaitGroup
 	started chan struct{} // closed once contacts and handler are set
 
-	contacts [][]netip.AddrPort
-	handler  Handler
-	mustered func(peer int, conn io.ReadWriteCloser)
-	knocking sync.Mutex
+	contacts   [][]netip.AddrPort
+	watchLists [][]int
+	handler    Handler
+	mustered   func(peer int, conn io.ReadWriteCloser)
+	knocking   sync.Mutex
 
 	mu         sync.Mutex
 	links      [control]map[int]*Link // by purpose and peer
-	neighbors  map[int]*neighbor
+	fates      []fate                 // by rank
+	leftOutBy  map[int]bool           // the ranks that have called LeaveOut on this one
+	leavesOut  map[int]bool           // those on which this one has
+	watchers   map[*session]int       // the rank at the other end of each control connection that this one writes
 	report     []byte
 	superseded bool
 }
 
 // Listen returns a node that can be called at [Node.Addresses].
 func Listen(o Options) (*Node, error) {
-	n := &Node{Options: o, started: make(chan struct{}), neighbors: map[int]*neighbor{}}
+	n := &Node{
+		Options: o, started: make(chan struct{}), fates: make([]fate, o.Size),
+		leftOutBy: map[int]bool{}, leavesOut: map[int]bool{}, watchers: map[*session]int{},
+	}
 	for purpose := range n.links {
 		n.links[purpose] = map[int]*Link{}
 	}
@@ -122,28 +132,32 @@ func Listen(o Options) (*Node, error) {
 // Addresses returns what the other ranks need in order to call this one.
 func (n *Node) Addresses() []netip.AddrPort { return n.offered }
 
-// Start gives the node every rank's Addresses, and begins to make its control connections.
+// Start gives the node every rank's Addresses. Of each of watchLists, it watches the first rank that has not left.
 // Mustered takes over each call that comes from another rank's Muster, until Close, which waits for it.
-func (n *Node) Start(contacts [][]netip.AddrPort, handler Handler, mustered func(int, io.ReadWriteCloser)) {
-	n.contacts, n.handler, n.mustered = contacts, handler, mustered
+func (n *Node) Start(contacts [][]netip.AddrPort, watchLists [][]int, handler Handler, mustered func(int, io.ReadWriteCloser)) {
+	n.contacts, n.watchLists, n.handler, n.mustered = contacts, watchLists, handler, mustered
+	for _, list := range watchLists {
+		n.fates[list[0]] = calling
+	}
 	close(n.started)
 	for _, gate := range n.gates {
 		gate.OnStarved(func(err error) {
 			handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot take a call: %v", n.Rank, err))
 		})
 	}
-	for _, neighbor := range lowerNeighbors(n.Rank) {
-		n.spawn(func() { n.callNeighbor(neighbor) })
+	for _, list := range watchLists {
+		n.spawn(func() { n.watchInTurn(list) })
 	}
 }
 
-// spawn runs f on a goroutine that Disconnect waits for, unless the node has left.
-func (n *Node) spawn(f func()) {
+// spawn runs f on a goroutine that Disconnect waits for, unless the node has left. It reports which.
+func (n *Node) spawn(f func()) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.ctx.Err() == nil {
 		n.running.Go(f)
 	}
+	return n.ctx.Err() == nil
 }
 
 // Link returns the stream to peer for purpose, and starts to connect it if this is the first call.
@@ -246,7 +260,7 @@ func (n *Node) Links(links []*Link, purpose Purpose) []*Link {
 	return links
 }
 
-// Leave tells the neighbors that this rank is going in good order, and refuses
+// Leave tells the watchers that this rank is going in good order, and refuses
 // new connections. Like Report, it may be called at any time.
 func (n *Node) Leave() {
 	n.mu.Lock()
@@ -254,9 +268,7 @@ func (n *Node) Leave() {
 	if n.ctx.Err() != nil {
 		return
 	}
-	for _, s := range n.neighbors {
-		s.tell(goodbye, nil)
-	}
+	n.sayGoodbye()
 	n.cancel()
 	for _, links := range n.links {
 		for _, l := range links {
@@ -289,10 +301,13 @@ func (n *Node) Disconnect() {
 	}
 }
 
-// Left reports whether there is a link to peer for purpose, and it has Ended.
+// Left reports whether peer has left, and all that it wrote for purpose can be read.
 func (n *Node) Left(peer int, purpose Purpose) bool {
+	hasLeft := n.HasLeft(peer) // first, as a rank makes its link before it leaves
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	l := n.links[purpose][peer]
-	return l != nil && l.Ended()
+	if l := n.links[purpose][peer]; l != nil {
+		return l.Ended()
+	}
+	return hasLeft
 }

@@ -26,6 +26,7 @@ type failures chan error
 
 func (failures) Changed(Purpose)      {}
 func (failures) Serve(int, Conn)      {}
+func (failures) Drain(int) bool       { return false }
 func (failures) Reported([]byte)      {}
 func (failures) Status() []byte       { return nil }
 func (f failures) Failed(cause error) { f <- cause }
@@ -52,7 +53,7 @@ func pair(t *testing.T, encrypt bool, via func(netip.AddrPort) netip.AddrPort) (
 	}
 	failed = make(failures, 16)
 	for _, n := range nodes {
-		n.Start(contacts, failed, nil)
+		n.Start(contacts, [][]int{{1 - n.Rank}}, failed, nil)
 		t.Cleanup(n.Close)
 	}
 	return nodes, failed
@@ -171,7 +172,7 @@ func TestRelayCannotTerminateTLS(t *testing.T) {
 		t.Error("no failure")
 	}
 	assert.NotNil(t, r.call("lccl"), "the relay did read the greeting")
-	assert.Equal(t, []int{0}, nodes[1].Unwatched())
+	assert.False(t, nodes[1].Watches(0))
 }
 
 func TestStrangersDoNotDisturb(t *testing.T) {
@@ -234,7 +235,7 @@ func FuzzReadNotice(f *testing.F) {
 		kind, body, err := readNotice(in)
 		require.LessOrEqual(t, cap(body), MaxNotice)
 		size := -1
-		if len(input) >= 3 && slices.Contains([]byte{goodbye, failure, superseded, status}, input[0]) {
+		if len(input) >= 3 && slices.Contains([]byte{goodbye, failure, superseded, status, welcome, leftOut}, input[0]) {
 			size = int(input[1]) + 256*int(input[2])
 		}
 		if size < 0 || size > MaxNotice || 3+size > len(input) {

@@ -91,15 +91,21 @@ func (n *Node) answer(conn auth.Conn) (keep func()) {
 	if _, err := io.ReadFull(s, token[:]); err != nil || n.ctx.Err() != nil && (purpose != muster || n.mustered == nil) {
 		return nil
 	}
+	if purpose == Collectives || purpose == Messages {
+		return n.answerLink(peer, purpose, s)
+	}
 	if _, err := s.Write(token[:]); err != nil {
 		return nil
 	}
 	switch purpose {
-	case Collectives, Messages:
-		l, _ := n.link(peer, purpose)
-		keep = func() { l.open(s) }
 	case control:
-		keep = func() { n.addNeighbor(peer, s) }
+		keep = func() { n.addWatcher(peer, s) }
+	case drain:
+		keep = func() {
+			if !n.spawn(func() { n.drainFor(peer, s) }) {
+				s.hang()
+			}
+		}
 	case inquiry:
 		s.tell(status, n.handler.Status())
 	case muster:
@@ -111,6 +117,19 @@ func (n *Node) answer(conn auth.Conn) (keep func()) {
 	default:
 	}
 	return keep
+}
+
+// answerLink is the end of answer for a Link. The link exists before the caller hears
+// back, so that [Node.Left] cannot overlook one on which the caller has written.
+func (n *Node) answerLink(peer int, purpose Purpose, s *session) (keep func()) {
+	l, isNew := n.link(peer, purpose)
+	if _, err := s.Write([]byte{0}); err == nil {
+		return func() { l.open(s) }
+	}
+	if isNew {
+		n.spawn(func() { n.connect(l) })
+	}
+	return nil
 }
 
 const (
@@ -129,7 +148,7 @@ const (
 // An unreachable error lists the addresses that were tried.
 type unreachable struct {
 	tried []string
-	// refused is set if no one was listening at an address: the rank has probably gone.
+	// refused is set if no one was listening at an address: the rank has gone, or a firewall rejects the call.
 	refused bool
 	// hungUp is set if someone was listening, but did not finish the handshake.
 	hungUp bool
@@ -171,9 +190,6 @@ func (n *Node) call(ctx context.Context, peer int, purpose Purpose) (*session, e
 			})
 			if err == nil {
 				return s, nil
-			}
-			if purpose == control && ctx.Err() != nil {
-				s.tell(goodbye, nil) // the peer may be watching already, and would take us for dead
 			}
 			failure.add(s.conn.RemoteAddr().(*net.TCPAddr).AddrPort(), false, true, err)
 			s.hang()
