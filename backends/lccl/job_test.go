@@ -91,6 +91,13 @@ func (p *process) kill() {
 	assert.NoError(p.t, unix.Kill(p.pid, unix.SIGKILL))
 }
 
+func (p *process) stop() {
+	require.NoError(p.t, unix.Kill(p.pid, unix.SIGSTOP))
+	require.NoError(p.t, unix.Waitid(unix.P_PID, p.pid, new(unix.Siginfo), unix.WSTOPPED, nil))
+}
+
+func (p *process) resume() { require.NoError(p.t, unix.Kill(p.pid, unix.SIGCONT)) }
+
 func (j job) do(o order) (replies []reply) {
 	for _, p := range j {
 		p.tell(o)

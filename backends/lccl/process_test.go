@@ -93,8 +93,7 @@ func TestStoppedRankIsAwaitedAndDoesNoHarm(t *testing.T) {
 		const stopped = 3
 		j.must(connectOrder)
 		j.must(order{Do: "sum", N: 1})
-		require.NoError(t, unix.Kill(j[stopped].pid, unix.SIGSTOP))
-		require.NoError(t, unix.Waitid(unix.P_PID, j[stopped].pid, new(unix.Siginfo), unix.WSTOPPED, nil))
+		j[stopped].stop()
 		others := j.without(stopped)
 		others.must(order{Do: "begin a sum", N: 70_001})
 		for _, p := range others {
@@ -106,9 +105,9 @@ func TestStoppedRankIsAwaitedAndDoesNoHarm(t *testing.T) {
 			assert.Equal(t, []int{stopped}, r.Ranks, r.Text)
 			assert.Contains(t, r.Text, "rank 3 (")
 		}
-		require.NoError(t, unix.Kill(j[stopped].pid, unix.SIGCONT))
+		j[stopped].resume()
 		j[stopped].tell(order{Do: "sum", N: 70_001})
-		others.must(order{Do: "finish the sum"})
+		others.must(order{Do: "finish"})
 		require.Empty(t, j[stopped].hear().Err)
 		j.sums()
 	})

@@ -236,7 +236,7 @@ func TestStoppedTargetIsAwaitedUnlessItIsMapped(t *testing.T) {
 			require.NoError(t, unix.Kill(j[1].pid, unix.SIGCONT))
 			require.Empty(t, j[0].hear().Err)
 		}
-		j[2].must(order{Do: "finish the sum"})
+		j[2].must(order{Do: "finish"})
 		assert.Equal(t, words-1, j[1].must(order{Do: "add up"}).N)
 		assert.Equal(t, words-1, j[2].must(order{Do: "add up"}).N)
 	})

@@ -72,9 +72,10 @@ func messageOp(kind backends.Kind, peer int, payload []byte) *backends.Op {
 
 // An order is what a test tells a worker to do.
 type order struct {
-	Do   string
-	N    int
-	Text string
+	Do       string
+	N        int
+	Text     string
+	Excluded []int
 
 	ctx context.Context // ends if the next order is to give up
 }
@@ -138,7 +139,7 @@ func TestWorker(t *testing.T) {
 func readOrders(orders chan<- order) {
 	defer close(orders)
 	decoder, giveUp := json.NewDecoder(os.Stdin), func() {}
-	for o := (order{}); decoder.Decode(&o) == nil; {
+	for o := (order{}); decoder.Decode(&o) == nil; o = (order{}) {
 		if o.Do == "give up" {
 			giveUp()
 			continue
@@ -174,7 +175,7 @@ func (w *worker) follow(o order, r *reply) error {
 			return err
 		}
 		r.Ranks, r.Text = w.stalled.Awaited()
-	case "finish the sum":
+	case "finish":
 		return w.resume()
 	case "send":
 		return finishOp(w.comm.Start(messageOp(backends.Send, o.N, []byte{byte(w.Rank)})))
@@ -196,10 +197,22 @@ func (w *worker) follow(o order, r *reply) error {
 	case "set":
 		name, value, _ := strings.Cut(o.Text, "=")
 		return os.Setenv(name, value)
+	case "write":
+		path, value, _ := strings.Cut(o.Text, "=")
+		return os.WriteFile(path, []byte(value), 0)
+	case "shrink": // with a patience of N seconds
+		shrunk, err := w.comm.(backends.Shrinker).Shrink(o.ctx, o.Excluded, time.Duration(o.N)*time.Second)
+		if err == nil {
+			err = w.comm.Close()
+			w.comm, w.seq, r.Ranks = shrunk.Communicator, 0, shrunk.Members
+		}
+		return err
+	case "run cramped":
+		return w.runCramped(backends.Kind(o.N))
 	case "halve the rings":
 		w.engine.tuning.rings /= 2
 	default:
-		return w.followOnWindow(o, r)
+		return w.followOnLeaving(o, r)
 	}
 	return nil
 }
@@ -224,7 +237,7 @@ func (w *worker) connect(ctx context.Context) error {
 func (w *worker) stall(spells int) error {
 	for range spells {
 		if done, err := w.stalled.Advance(20 * time.Millisecond); done {
-			return errors.Join(errors.New("the sum did not stall"), err)
+			return errors.Join(errors.New("the operation did not stall"), err)
 		}
 	}
 	return nil

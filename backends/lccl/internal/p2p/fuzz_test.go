@@ -152,6 +152,41 @@ func TestMalformedFramesAreRefused(t *testing.T) {
 	}
 }
 
+func TestAfterAFailureAReceiveGetsItsOwnMessageOrAnError(t *testing.T) {
+	s := &script{atOnce: 5}
+	m := New(s, 0, 2, Limits{Eager: 16, Credit: 512, Frame: 16})
+	receive := func(tag int) ([]byte, error) {
+		got := make([]byte, 8)
+		e, err := m.Start(&backends.Op{Kind: backends.Recv, DType: backends.Uint8, Peer: 1, Tag: tag, Out: backends.Slice(got)})
+		for done := err != nil; !done; {
+			done, err = e.Advance(0)
+		}
+		return got, err
+	}
+	message := func(tag, payload int) []byte {
+		return frame(header{kind: eager, dtype: backends.Uint8, tag: tag, size: 8}, payload)
+	}
+	s.failure = backends.ErrDied
+	_, err := receive(0)
+	require.ErrorIs(t, err, backends.ErrDied)
+
+	s.input = slices.Concat(message(0, 8), message(1, 8), message(2, 8), message(3, 3))
+	_, err = receive(0)
+	require.ErrorIs(t, err, backends.ErrDied, "that message was for the receive that failed")
+	got, err := receive(2)
+	require.NoError(t, err)
+	require.Equal(t, bytes.Repeat([]byte{7}, 8), got)
+	_, err = receive(3)
+	require.ErrorIs(t, err, backends.ErrDied, "only part of it came")
+
+	s.input = message(4, 8)
+	_, err = receive(4)
+	require.ErrorIs(t, err, backends.ErrDied, "the rest of a message was taken for a new one")
+	got, err = receive(1)
+	require.NoError(t, err)
+	require.Equal(t, bytes.Repeat([]byte{7}, 8), got)
+}
+
 func FuzzFrames(f *testing.F) {
 	f.Add(wellFormed, uint8(2))
 	for _, input := range malformed {
