@@ -56,7 +56,7 @@ func TestChaos(t *testing.T) {
 type round struct {
 	plan
 	t        *testing.T
-	hosts    [2]*host
+	hosts    hosts
 	workers  []*exec.Cmd
 	orders   []io.Writer
 	events   chan event
@@ -67,11 +67,11 @@ type round struct {
 func start(t *testing.T, p plan) *round {
 	r := &round{plan: p, t: t, events: make(chan event, 1024), deadline: time.After(hang)}
 	var url string
-	if p.Harm == cut {
+	if p.Harm.isToNetwork() {
 		r.hosts, url = cabledHosts(t), "file://"+filepath.Join(t.TempDir(), "store")
 	} else {
 		here := newHost(t, false)
-		r.hosts, url = [2]*host{here, here}, serveStore(t) // a frozen rank could hold a file's lock
+		r.hosts, url = hosts{here, here}, serveStore(t) // a frozen rank could hold a file's lock
 	}
 	encoded, err := json.Marshal(p)
 	require.NoError(t, err)
@@ -79,7 +79,7 @@ func start(t *testing.T, p plan) *round {
 	env = append(env, planVariable+"="+string(encoded), storeVariable+"="+url,
 		fmt.Sprint("LCCL_TLS=", p.TLS), "LCCL_HEARTBEAT_TIMEOUT=2",
 		"GORACE=atexit_sleep_ms=0 halt_on_error=1")
-	if p.Harm != cut {
+	if !p.Harm.isToNetwork() {
 		env = append(env, "LCCL_SOCKET_IFNAME=lo")
 	}
 	if p.TCP {
@@ -180,42 +180,67 @@ func (r *round) awaitStop(rank int) {
 }
 
 func (r *round) play() {
-	var all, others []int
-	for rank := range r.Hosts {
-		if all = append(all, rank); rank != r.Victim {
-			others = append(others, rank)
-		}
+	all := r.stayers()
+	r.await(slices.Concat(all, r.Leavers), isReady)
+	r.nudge(slices.Concat(all, r.Leavers, r.Leavers, r.Leavers))
+	r.await(r.Leavers)
+	heal := r.harm()
+	first, last := all, []int(nil)
+	if r.Late || r.Harm == freeze {
+		first = slices.DeleteFunc(slices.Clone(all), func(rank int) bool { return !slices.Contains(r.survivors(), rank) })
+		last = slices.DeleteFunc(slices.Clone(all), func(rank int) bool { return slices.Contains(first, rank) })
 	}
-	victim := []int{r.Victim}
-	r.await(all, isReady)
+	r.nudge(first)
+	r.await(first, isFinished, hasGivenUp)
+	if r.Late {
+		r.nudge(first)
+		r.await(first)
+	}
+	if last != nil {
+		heal()
+		r.nudge(last)
+		r.await(last, isFinished, hasGivenUp)
+	}
 	r.nudge(all)
-	r.await(victim, isHarmed)
+	r.await(all)
+}
+
+// harm returns when the plan's harm has been done, with a function that undoes what lasts of it.
+func (r *round) harm() (heal func()) {
+	if r.Phase != waiting {
+		r.await([]int{r.Victim}, isHarmed)
+	} else if time.Sleep(r.Delay); r.Harm == kill {
+		r.signal(r.Victim, syscall.SIGKILL)
+	}
+	heal = func() { r.signal(r.Victim, syscall.SIGCONT) }
 	switch r.Harm {
 	case cut:
 		// Without ARP, packets vanish. A host whose link is down knows it, and at start-up blames itself.
-		if r.Phase != starting && r.Seed%2 == 0 {
-			r.hosts[r.Hosts[r.Victim]].ip("link set dev cable down")
-			break
+		if h := r.hosts[r.Hosts[r.Victim]]; r.Phase != starting && r.Seed%2 == 0 {
+			h.ip("link set dev cable down")
+			return func() { h.ip("link set dev cable up") }
 		}
-		for _, h := range r.hosts { // each loses only what it sends
-			h.ip("link set dev cable arp off")
-		}
+		r.hosts.arp("off")
+		return func() { r.hosts.arp("on") }
+	case reject:
+		r.hosts.firewall("add")
+		return func() { r.hosts.firewall("del") }
+	case reset:
+		r.hosts.firewall("add")
+		r.await([]int{r.Victim}, hasFailed)
+		time.Sleep(r.Pause)
+		r.hosts.firewall("del")
 	case pause:
 		r.awaitStop(r.Victim)
 		time.Sleep(r.Pause)
-		r.signal(r.Victim, syscall.SIGCONT)
+		heal()
 	case kill:
-		r.await(victim)
+		r.await([]int{r.Victim})
 	case freeze:
 		r.awaitStop(r.Victim)
 	default:
 	}
-	r.nudge(all)
-	r.await(others, isFinished, hasGivenUp)
-	r.signal(r.Victim, syscall.SIGCONT)
-	r.await(victim, isFinished, hasGivenUp)
-	r.nudge(all)
-	r.await(all)
+	return heal
 }
 
 func (r *round) judge() {
@@ -237,9 +262,11 @@ func (r *round) judge() {
 		}
 	}
 	for _, rank := range finishers {
-		assert.Equal(t, finishers, r.last(rank, isFinished).Members, "the ranks that went on are not one group")
+		assert.Equal(t, finishers, r.last(rank, isFinished).Members, "TWO WORLDS: the ranks that went on are not one group")
 	}
-	if allStarted || r.Phase != starting || r.Harm == pause {
+	if r.Harm == reset {
+		assert.NotEmpty(t, finishers)
+	} else if allStarted || r.Phase != starting || r.Harm == pause {
 		assert.Equal(t, r.survivors(), finishers)
 	}
 	r.judgeErrors()
@@ -249,7 +276,8 @@ func (r *round) judge() {
 // judgeErrors checks the first error of each rank in each of its groups.
 func (r *round) judgeErrors() {
 	classes := map[harm][]error{
-		kill: {backends.ErrPeerLost}, freeze: {backends.ErrTimeout}, desync: {backends.ErrMismatch}, cut: {backends.ErrPeerLost},
+		kill: {backends.ErrPeerLost}, freeze: {backends.ErrTimeout}, desync: {backends.ErrMismatch},
+		cut: {backends.ErrPeerLost}, reject: {backends.ErrPeerLost}, reset: {backends.ErrPeerLost},
 	}[r.Harm]
 	switch r.Phase {
 	case starting:
@@ -267,6 +295,9 @@ func (r *round) judgeErrors() {
 		}
 		isClass := func(class error) bool { return class.Error() == e.Class }
 		assert.True(r.t, slices.ContainsFunc(classes, isClass), "rank %d got the wrong class: %s", e.Rank, e.Text)
+		if r.Harm.isToNetwork() {
+			assert.NotContains(r.t, e.Text, "died", "no rank has")
+		}
 		culprits := r.culprits(e.Rank)
 		if r.Harm == freeze && e.What == hasFailed && slices.Contains(e.Blamed, r.Victim) {
 			// In whichever phase it was meant to freeze, its partners in a ring of messages have not arrived either.

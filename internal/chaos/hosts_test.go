@@ -80,14 +80,32 @@ func serveStore(t *testing.T) string {
 	}
 }
 
+// hosts are a round's two, which are one and the same unless it harms the network.
+type hosts [2]*host
+
 // cabledHosts returns two namespaces, joined by the interface "cable".
-func cabledHosts(t *testing.T) [2]*host {
-	hosts := [2]*host{newHost(t, true), newHost(t, true)}
-	hosts[0].ip("link add name cable type veth peer name cable netns %d", hosts[1].thread)
-	for i, h := range hosts {
+func cabledHosts(t *testing.T) hosts {
+	both := hosts{newHost(t, true), newHost(t, true)}
+	both[0].ip("link add name cable type veth peer name cable netns %d", both[1].thread)
+	for i, h := range both {
 		h.ip("address add 192.0.2.%d/24 dev cable", i+1)
 		h.ip("link set dev lo up")
 		h.ip("link set dev cable up")
 	}
-	return hosts
+	return both
+}
+
+// arp is turned "on" or "off". Without it, a host loses what it sends.
+func (both hosts) arp(state string) {
+	for _, h := range both {
+		h.ip("link set dev cable arp %s", state)
+	}
+}
+
+// firewall has a rule to "add" or "del", by which each host's own kernel answers what is meant for the other.
+// So calls are refused and connections are reset, as by a firewall that rejects, with no need of one.
+func (both hosts) firewall(verb string) {
+	for i, h := range both {
+		h.ip("route %s local 192.0.2.%d dev lo", verb, 2-i)
+	}
 }

@@ -15,8 +15,13 @@ const (
 	pause  harm = "pause"  // for less than the timeout
 	freeze harm = "freeze" // until the others have gone on
 	desync harm = "desynchronise"
-	cut    harm = "cut" // the link between two hosts
+	cut    harm = "cut"    // the link between two hosts
+	reject harm = "reject" // a firewall between them refuses calls and resets connections
+	reset  harm = "reset"  // likewise, but only for a moment
 )
+
+// isToNetwork reports whether h needs two hosts with a link between them.
+func (h harm) isToNetwork() bool { return h == cut || h == reject || h == reset }
 
 type phase string
 
@@ -24,6 +29,7 @@ const (
 	starting  phase = "start-up"
 	running   phase = "operations"
 	shrinking phase = "shrink"
+	waiting   phase = "waiting" // for a message from any rank, after some have left in good order
 )
 
 const (
@@ -48,6 +54,10 @@ type plan struct {
 	// Opener brings about the shrink in which the harm is done: it dies, or else aborts.
 	Opener     int
 	OpenerDies bool
+	// Late is set if the ranks that are lost come to the shrink only when the others have ended, and the network has healed.
+	Late bool
+	// Leavers are the ranks that leave before the harm.
+	Leavers []int
 
 	Timeout time.Duration
 }
@@ -56,17 +66,21 @@ type plan struct {
 var situations = []struct {
 	harm  harm
 	phase phase
+	late  bool
 }{
-	{kill, running}, {kill, shrinking}, {desync, running}, {freeze, running}, {cut, running}, {kill, starting},
-	{pause, running}, {freeze, shrinking}, {cut, shrinking}, {kill, shrinking}, {pause, starting}, {desync, running},
-	{cut, starting}, {pause, shrinking}, {freeze, starting}, {kill, running},
+	{kill, running, false}, {kill, shrinking, false}, {desync, running, false}, {freeze, running, false},
+	{cut, running, false}, {kill, starting, false}, {pause, running, false}, {freeze, shrinking, false},
+	{cut, shrinking, false}, {kill, shrinking, false}, {pause, starting, false}, {desync, running, false},
+	{cut, starting, false}, {pause, shrinking, false}, {freeze, starting, false}, {kill, running, false},
+	{reject, running, false}, {reject, shrinking, false}, {reset, running, false}, {kill, waiting, false},
+	{cut, waiting, false}, {reject, waiting, true}, {cut, running, true}, {reject, running, true}, {freeze, running, true},
 }
 
 func newPlan(seed uint64, round int) plan {
 	rng := rand.New(rand.NewPCG(seed, uint64(round)))
 	situation := situations[round%len(situations)]
-	p := plan{Seed: rng.Uint64(), Harm: situation.harm, Phase: situation.phase, Timeout: hang}
-	p.OpenerDies = p.Phase == shrinking && p.Harm != cut && rng.IntN(2) == 0
+	p := plan{Seed: rng.Uint64(), Harm: situation.harm, Phase: situation.phase, Late: situation.late, Timeout: hang}
+	p.OpenerDies = p.Phase == shrinking && !p.Harm.isToNetwork() && rng.IntN(2) == 0
 	size := 2 + rng.IntN(4)
 	if p.Harm == freeze { // the others need a majority
 		size = max(size, 3)
@@ -76,7 +90,7 @@ func newPlan(seed uint64, round int) plan {
 	}
 	p.Hosts = make([]int, size)
 	switch placement := rng.IntN(3); {
-	case p.Harm == cut || placement == 0:
+	case p.Harm.isToNetwork() || placement == 0:
 		for rank := range p.Hosts {
 			p.Hosts[rank] = rng.IntN(2)
 		}
@@ -94,7 +108,21 @@ func newPlan(seed uint64, round int) plan {
 	if p.Harm == freeze || p.Harm == kill && p.Phase == starting {
 		p.Timeout = shortTimeout
 	}
+	if p.Phase == waiting {
+		p.addLeavers(rng)
+	}
 	return p
+}
+
+// addLeavers puts a few more ranks side by side among the others, so that they part them when they leave.
+func (p *plan) addLeavers(rng *rand.Rand) {
+	at, count := rng.IntN(len(p.Hosts)+1), 1+rng.IntN(3)
+	for i := range count {
+		p.Hosts, p.Leavers = slices.Insert(p.Hosts, at, p.Hosts[rng.IntN(len(p.Hosts))]), append(p.Leavers, at+i)
+	}
+	if p.Victim >= at {
+		p.Victim += count
+	}
 }
 
 func (p plan) String() string {
@@ -106,28 +134,39 @@ func (p plan) String() string {
 func (p plan) culprits(rank int) (ranks []int) {
 	for r, host := range p.Hosts {
 		opens := p.Phase == shrinking && r == p.Opener
-		if opens || p.Harm == cut && host != p.Hosts[rank] || p.Harm != cut && p.Harm != pause && r == p.Victim {
+		// After a reset, either side's report of it may cross the link.
+		apart := p.Harm == reset || p.Harm.isToNetwork() && host != p.Hosts[rank]
+		harmed := !p.Harm.isToNetwork() && p.Harm != pause && r == p.Victim
+		if (opens || apart || harmed) && !slices.Contains(p.Leavers, r) {
 			ranks = append(ranks, r)
 		}
 	}
 	return ranks
 }
 
-// survivors are the ranks that must end up together, if all got through the start-up.
-func (p plan) survivors() (ranks []int) {
-	var onHost [2]int
-	for _, host := range p.Hosts {
-		onHost[host]++
-	}
-	winner := p.Hosts[0]
-	if onHost[1-winner] > onHost[winner] {
-		winner = 1 - winner
-	}
-	for r, host := range p.Hosts {
-		lost := p.Harm == cut && host != winner || (p.Harm == kill || p.Harm == freeze) && r == p.Victim
-		if !lost && (!p.OpenerDies || r != p.Opener) {
+// stayers are the ranks that do not leave early.
+func (p plan) stayers() (ranks []int) {
+	for r := range p.Hosts {
+		if !slices.Contains(p.Leavers, r) {
 			ranks = append(ranks, r)
 		}
 	}
 	return ranks
+}
+
+// survivors are the ranks that must end up together, if all got through the start-up. After a reset that is open.
+func (p plan) survivors() []int {
+	var onHost [2]int
+	stayers := p.stayers()
+	for _, r := range stayers {
+		onHost[p.Hosts[r]]++
+	}
+	winner := p.Hosts[stayers[0]]
+	if onHost[1-winner] > onHost[winner] {
+		winner = 1 - winner
+	}
+	return slices.DeleteFunc(stayers, func(r int) bool {
+		return p.Harm.isToNetwork() && p.Hosts[r] != winner || (p.Harm == kill || p.Harm == freeze) && r == p.Victim ||
+			p.OpenerDies && r == p.Opener
+	})
 }

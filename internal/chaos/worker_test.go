@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -136,14 +138,25 @@ func (w *worker) live() *pg.Group {
 		return nil
 	}
 	_ = g.Do(ctx, pg.Barrier()) // so that no later harm finds a rank starting; the next operation repeats an error
+	if slices.Contains(w.Leavers, w.rank) {
+		return g
+	}
 	for generation := uint64(0); ; generation++ {
 		w.enter(running, g)
 		members := g.GlobalRanks()
-		if err = w.work(g, generation<<20); err == nil {
+		if w.Phase == waiting && generation == 0 {
+			err = cmp.Or(g.Do(ctx, pg.Recv(pg.Slice([]int64{0}), backends.AnySource, 0)), errWrong) // no one sends
+		} else {
+			err = w.work(g, generation<<20)
+		}
+		if err == nil {
 			w.tell(isFinished, members, nil)
 			return g
 		}
 		w.tell(hasFailed, members, err)
+		if w.Late && !slices.Contains(w.survivors(), w.rank) {
+			w.helpers.Wait() // for the order to finish
+		}
 		w.enter(shrinking, g)
 		time.Sleep(rand.N(2 * time.Millisecond))
 		next, err := g.Shrink(ctx, pg.Options{})
@@ -208,7 +221,7 @@ func (w *worker) enter(p phase, g *pg.Group) {
 			w.tell(isHarmed, nil, nil)
 			if w.Harm == kill {
 				signal(syscall.SIGKILL)
-			} else if w.Harm != cut {
+			} else if !w.Harm.isToNetwork() {
 				signal(syscall.SIGSTOP)
 			}
 		})
