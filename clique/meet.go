@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/digest"
 	"lccl/store"
 )
 
@@ -17,12 +19,14 @@ import (
 // Keys that earlier meetings left in the store, however they ended, do not
 // confuse it; meetings that run at the same time need different prefixes. If two
 // callers claim one rank, the later takes the place of the earlier, which fails.
+// Ranks that give names for the members, such as their ranks in a larger job, must give
+// the same: two groups that share a prefix by mistake then get a mismatch, and are not mixed up.
 // On ctx's deadline the error is a [backends.Fault] that names the ranks that did
 // not come. Finding them can take up to two seconds more.
-func Meet(ctx context.Context, s store.Store, c backends.Collectives, rank, size int) (
+func Meet(ctx context.Context, s store.Store, c backends.Collectives, rank, size int, names ...int) (
 	[]backends.Incarnation, backends.UniqueID, error,
 ) {
-	return meet(ctx, s, c, Self(), rank, size)
+	return meet(ctx, s, c, Self(), rank, size, names...)
 }
 
 // The protocol. Nothing that is found in the store is known to be fresh, except
@@ -68,9 +72,9 @@ type attendee struct {
 	doubt string
 }
 
-func meet(ctx context.Context, s store.Store, c backends.Collectives, self backends.Incarnation, rank, size int) (
-	[]backends.Incarnation, backends.UniqueID, error,
-) {
+func meet(
+	ctx context.Context, s store.Store, c backends.Collectives, self backends.Incarnation, rank, size int, names ...int,
+) ([]backends.Incarnation, backends.UniqueID, error) {
 	switch {
 	case size < 1 || size > maxRanks:
 		return nil, nil, invalidf("a clique has 1 to %d ranks, not %d", maxRanks, size)
@@ -79,7 +83,10 @@ func meet(ctx context.Context, s store.Store, c backends.Collectives, self backe
 	case s == nil || c == nil:
 		return nil, nil, invalidf("a meeting needs a store and a backend")
 	}
-	a := &attendee{store: s, rank: rank, size: size, seat: seat{randomNonZero(), self}}
+	a := &attendee{store: s, rank: rank, size: size, seat: seat{nonce: randomNonZero(), incarnation: self}}
+	if len(names) > 0 {
+		a.seat.names = digest.Of(0, names...) | 1
+	}
 	var roster note
 	var err error
 	if rank == 0 {
@@ -96,11 +103,33 @@ func meet(ctx context.Context, s store.Store, c backends.Collectives, self backe
 	if size > 1 {
 		a.tidy(after)
 	}
+	if err := compareNames(roster.seats, rank, names); err != nil {
+		return nil, nil, err
+	}
 	incarnations := make([]backends.Incarnation, size)
 	for i, s := range roster.seats {
 		incarnations[i] = s.incarnation
 	}
 	return incarnations, roster.id, nil
+}
+
+// compareNames returns a mismatch if two seats have different names for the members. Names are rank's own.
+func compareNames(seats []seat, rank int, names []int) error {
+	witness := rank
+	if len(names) == 0 {
+		witness = max(slices.IndexFunc(seats, func(s seat) bool { return s.names != 0 }), 0)
+	}
+	other := slices.IndexFunc(seats, func(s seat) bool { return s.names != 0 && s.names != seats[witness].names })
+	if other < 0 {
+		return nil
+	}
+	const shown = 16
+	detail := fmt.Sprintf("rank %d and rank %d name different members for the group", witness, other)
+	if len(names) > 0 && len(names) <= shown {
+		detail += fmt.Sprintf(", rank %d naming %v", rank, names)
+	}
+	return backends.Faultf(backends.ErrMismatch, []int{min(witness, other), max(witness, other)},
+		"%s: every rank must make the same groups in the same order", detail)
 }
 
 // lead is rank 0's side of the meeting.

@@ -331,9 +331,9 @@ func TestMeetFailures(t *testing.T) {
 }
 
 func FuzzDecodeNote(f *testing.F) {
-	f.Add(note{rank: 1, size: 3, seats: []seat{{1, 2}, {3, 4}}, id: []byte("id")}.encode())
+	f.Add(note{rank: 1, size: 3, seats: []seat{{1, 2, 0}, {3, 4, 5}}, id: []byte("id")}.encode())
 	f.Add(note{size: maxRanks}.encode())
-	f.Add([]byte("\x01\x00\x00\x00\x00\x00\x10\x00\x00\x00\x10\x00\x00"))
+	f.Add([]byte("\x02\x00\x00\x00\x00\x00\x10\x00\x00\x00\x10\x00\x00"))
 	f.Add([]byte{})
 	f.Fuzz(func(t *testing.T, data []byte) {
 		n, err := decodeNote(data)

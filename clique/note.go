@@ -14,7 +14,7 @@ import (
 //	rank     4 bytes, big-endian like the rest
 //	size     4 bytes
 //	count    4 bytes
-//	seats    count times: nonce, 8 bytes; incarnation, 8 bytes
+//	seats    count times: nonce, 8 bytes; incarnation, 8 bytes; names, 8 bytes
 //	id       whatever is left
 type note struct {
 	// rank and size are the writer's.
@@ -28,12 +28,13 @@ type note struct {
 type seat struct {
 	nonce       uint64
 	incarnation backends.Incarnation
+	names       uint64 // a digest of the caller's names for the members, or 0 if it gave none
 }
 
 const (
-	noteVersion = 1
+	noteVersion = 2
 	headerBytes = 13
-	seatBytes   = 16
+	seatBytes   = 24
 	maxRanks    = 1 << 20
 	maxIDBytes  = 4096
 )
@@ -46,6 +47,7 @@ func (n note) encode() []byte {
 	for _, s := range n.seats {
 		data = binary.BigEndian.AppendUint64(data, s.nonce)
 		data = binary.BigEndian.AppendUint64(data, uint64(s.incarnation))
+		data = binary.BigEndian.AppendUint64(data, s.names)
 	}
 	return append(data, n.id...)
 }
@@ -67,8 +69,8 @@ func decodeNote(data []byte) (note, error) {
 	}
 	n.seats, n.id = make([]seat, count), body[count*seatBytes:]
 	for i := range n.seats {
-		packed := body[i*seatBytes:]
-		n.seats[i] = seat{binary.BigEndian.Uint64(packed), backends.Incarnation(binary.BigEndian.Uint64(packed[8:]))}
+		word := func(w int) uint64 { return binary.BigEndian.Uint64(body[i*seatBytes+8*w:]) }
+		n.seats[i] = seat{word(0), backends.Incarnation(word(1)), word(2)}
 		if n.seats[i].incarnation == 0 {
 			return note{}, fmt.Errorf("rank %d has no incarnation", n.rank+i)
 		}
