@@ -125,6 +125,8 @@ func TestBuffersAgainstIndexArithmetic(t *testing.T) {
 		}
 		require.True(t, string(want) == string(memory), "round %d: Store", round)
 
+		require.True(t, v.Aliased() || distinct(v.places), "round %d: Aliased", round)
+
 		other := randomView(t, rng, memory, dtype, 1)
 		require.Equal(t, v.Overlaps(other.Buffer), other.Overlaps(v.Buffer), "round %d", round)
 		if !distinct(slices.Concat(unique(v.places), unique(other.places))) {
@@ -259,4 +261,26 @@ func TestRangesOutsideABufferPanic(t *testing.T) {
 		assert.Panics(t, func() { b.Store([]byte{1, 1, 1, 1, 1}, 4) })
 	}
 	assert.Equal(t, make([]byte, 64), data)
+}
+
+// A buffer that is taken for aliased costs a copy of itself, so the usual ways to cut a tensor must not be.
+func TestViewsThatPartATensorAreNotAliased(t *testing.T) {
+	memory := make([]byte, 4*6*10)
+	shape, strides := []int{4, 6, 10}, []int{60, 10, 1}
+	for axis := range shape {
+		half := slices.Clone(shape)
+		half[axis] /= 2
+		view := func(first int) backends.Buffer {
+			b, err := backends.Strided(memory[first*strides[axis]:], backends.Uint8, half, strides)
+			require.NoError(t, err)
+			return b
+		}
+		low, high := view(0), view(half[axis])
+		assert.False(t, join(t, high, low).Aliased(), "axis %d", axis)
+		assert.False(t, join(t, low.Section(60, 60), high, low.Section(0, 60)).Aliased(), "axis %d", axis)
+		assert.True(t, join(t, low, view(half[axis]-1)).Aliased(), "axis %d", axis)
+	}
+	transposed, err := backends.Strided(memory, backends.Uint8, []int{5, 4, 3}, []int{2, 60, 20})
+	require.NoError(t, err)
+	assert.False(t, transposed.Aliased())
 }
