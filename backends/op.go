@@ -111,6 +111,12 @@ type Op struct {
 	// Launch is set if, and only if, the operation is for a [DeviceCommunicator].
 	Launch *Launch
 
+	// FromCallback marks a collective that has no fixed place among the group's others, as a
+	// callback of a message or of another group issued it. It must meet one that is marked too.
+	FromCallback bool
+	// Optional lets a message, or a wait for a signal, end with [ErrPeerLost] alone if its peer
+	// leaves before it is matched. A backend may instead fail the communicator, as for any other.
+	Optional bool
 	// Unattended may be set between two calls of Advance. It means that no caller
 	// is running the operation, so its core is wanted for other work.
 	Unattended bool

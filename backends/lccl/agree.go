@@ -63,6 +63,7 @@ func (s *schedule) agree(c *cargo, result *backends.Buffer, finish func() error)
 	if host.n > 1 {
 		s.onHost(last)
 	}
+	s.do(func() { s.agreed = true })
 	if finish != nil {
 		s.then(finish)
 	}

@@ -20,11 +20,17 @@ type fingerprint struct {
 // unevenParts stands for the count of an operation whose parts differ in length.
 const unevenParts = 1<<64 - 1
 
+// fromCallback is the bit of a fingerprint's call for [backends.Op.FromCallback].
+const fromCallback = 1 << 24
+
 // fingerprintOf returns op's fingerprint, and its parts' lengths if the
 // fingerprint has only a digest of them.
 func fingerprintOf(op *backends.Op) (f fingerprint, counts []int) {
 	f.seq = uint32(op.Seq)
 	f.call = callOf(op.Kind, op.DType, op.Reduce, op.Peer)
+	if op.FromCallback {
+		f.call |= fromCallback
+	}
 	f.shape = op.Shape
 	switch op.Kind {
 	case backends.Broadcast, backends.AllReduce, backends.Reduce:
@@ -92,6 +98,9 @@ func (c claim) describe(near uint64) string {
 	case backends.Broadcast, backends.Reduce, backends.Gather, backends.Scatter:
 		text += fmt.Sprintf(" and root %d", c.call>>32)
 	default:
+	}
+	if c.call&fromCallback != 0 {
+		text += ", from a callback that has no fixed place in the group's order"
 	}
 	return text
 }

@@ -24,6 +24,7 @@ type schedule struct {
 	stages  []stage // in reverse: the last runs first
 	added   []stage // by the running computation, in order
 	stalled bool    // the other ranks have been told whom this one waits for
+	agreed  bool    // all ranks have been compared, so outputs may be written
 	begun   bool    // the last stage, on this host, has been
 }
 

@@ -35,7 +35,8 @@ func (e *wait) Advance(patience time.Duration) (bool, error) {
 	for {
 		// Trouble is looked for first but reported last: a rank may signal, then leave or die.
 		closed, trouble := w.closed.Load(), network.Probe()
-		if trouble == nil {
+		stranded := trouble == nil
+		if stranded {
 			trouble = e.stranded()
 		}
 		left := p.Left(clock.Now())
@@ -44,6 +45,8 @@ func (e *wait) Advance(patience time.Duration) (bool, error) {
 			return true, nil
 		case closed:
 			return true, backends.Faultf(backends.ErrInvalid, nil, "the window was freed during the wait")
+		case trouble != nil && stranded && e.op.Optional:
+			return true, trouble
 		case trouble != nil:
 			return true, network.Fail(trouble)
 		case left <= 0:

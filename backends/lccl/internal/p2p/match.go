@@ -17,7 +17,9 @@ type message struct {
 // post matches a receive with the oldest message that suits it, or else queues it.
 func (m *Matcher) post(t *transfer) error {
 	tag := t.op.Tag
-	msg := takeFirst(m.arrived, tag, func(msg *message) bool { return t.peer == nil || t.peer == msg.from })
+	msg := takeFirst(m.arrived, tag, func(msg *message) bool {
+		return m.held[tag] == 0 && (t.peer == nil || t.peer == msg.from)
+	})
 	if msg != nil {
 		return t.deliver(msg)
 	}
@@ -30,6 +32,9 @@ func (m *Matcher) post(t *transfer) error {
 
 // claim removes and returns the oldest receive that suits a message, or nil.
 func (m *Matcher) claim(from *peer, tag int) *transfer {
+	if m.held[tag] > 0 {
+		return nil
+	}
 	t := takeFirst(m.posted, tag, func(t *transfer) bool { return t.peer == nil || t.peer == from })
 	if t != nil && t.peer == nil {
 		m.wildcards--

@@ -82,6 +82,7 @@ type Matcher struct {
 	wildcards  int // posted receives from any source
 	failure    error
 	failedTags map[int]bool // those of the receives that have failed
+	held       map[int]int  // how many receives of each tag are held
 	closed     bool
 }
 
@@ -93,6 +94,7 @@ func New(network Network, rank, size int, limits Limits) *Matcher {
 		peers:      make([]*peer, size),
 		posted:     map[int][]*transfer{},
 		arrived:    map[int][]*message{},
+		held:       map[int]int{},
 		pending:    map[*transfer]struct{}{},
 		failedTags: map[int]bool{},
 	}
@@ -251,8 +253,9 @@ func (m *Matcher) pump(t *transfer, trouble error) (moved, done bool) {
 	if trouble == nil {
 		trouble = m.network.Err()
 	}
+	var stranded []stranding
 	if trouble == nil {
-		trouble = m.stranded()
+		stranded = m.stranded()
 	}
 	if m.wildcards > 0 {
 		m.network.Callers(func(rank int) { m.peer(rank) })
@@ -274,6 +277,8 @@ func (m *Matcher) pump(t *transfer, trouble error) (moved, done bool) {
 	}
 	if trouble != nil && !moved {
 		m.fail(trouble)
+	} else if !moved {
+		m.end(stranded)
 	}
 	return moved, t.done
 }
@@ -294,26 +299,6 @@ func (m *Matcher) Drain(rank int) (moved bool) {
 		m.network.Nudge() // the driver may be asleep, waiting for what has just been read
 	}
 	return moved
-}
-
-// stranded returns an error if some transfer waits only for ranks that have left.
-func (m *Matcher) stranded() error {
-	for _, p := range m.active {
-		if p.transfers > 0 && m.network.Left(p.rank) {
-			return backends.Faultf(backends.ErrPeerLost, []int{p.rank},
-				"rank %d has left the group, with a message to or from rank %d outstanding", p.rank, m.rank)
-		}
-	}
-	if m.wildcards == 0 || len(m.peers) == 1 {
-		return nil
-	}
-	for rank := range m.peers {
-		if rank != m.rank && !m.network.Left(rank) {
-			return nil
-		}
-	}
-	return backends.Faultf(backends.ErrPeerLost, m.others(), "rank %d waits for a message, but %s left the group",
-		m.rank, ranks.List(m.others()))
 }
 
 func (m *Matcher) others() []int {

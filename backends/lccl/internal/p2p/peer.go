@@ -50,11 +50,16 @@ func newPeer(m *Matcher, rank int) *peer {
 // stop forgets the transfers, which have failed.
 func (p *peer) stop() {
 	p.unreadable = p.unreadable || p.reading != nil || len(p.filling) > 0
-	p.unsent, p.granted, p.ungranted, p.filling, p.writing = nil, nil, nil, nil, nil
-	p.out.Reset(nil, backends.Buffer{})
+	p.ungranted, p.filling = nil, nil
+	p.stopSending()
 	if p.unreadable {
 		p.expectHeader()
 	}
+}
+
+func (p *peer) stopSending() {
+	p.unsent, p.granted, p.writing = nil, nil, nil
+	p.out.Reset(nil, backends.Buffer{})
 }
 
 // callsPerPass keeps one busy link from holding up the others.
