@@ -12,6 +12,7 @@ typedef const char *const const_key;
 typedef const lccl_store_callbacks const_store_callbacks;
 typedef const lccl_group_options const_group_options;
 typedef const lccl_request const_request;
+typedef const lccl_work const_work;
 typedef const lccl_launch const_launch;
 typedef const lccl_window_options const_window_options;
 typedef int (*interrupted_callback)(void *);
@@ -25,7 +26,10 @@ struct lccl_reply {
 /* guest.c */
 void bridge_own_descriptor(int fd, int owned);
 int bridge_forked(void);
-void bridge_destroy_groups_at_exit(void);
+
+/* destroy_entry.c */
+void bridge_leave_groups_at_exit(void);
+void bridge_still_leaving(void);
 
 /* error.c */
 lccl_status bridge_fail(lccl_status status, const char *message, size_t length, int rank);

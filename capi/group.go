@@ -6,7 +6,6 @@ import "C"
 import (
 	"context"
 	"errors"
-	"sync"
 
 	"lccl/processgroup"
 )
@@ -63,8 +62,6 @@ func lcclgo_group_shrink(
 
 type builder func(context.Context, processgroup.Options) (*processgroup.Group, error)
 
-var destroyGroupsAtExit = sync.OnceFunc(func() { C.bridge_destroy_groups_at_exit() })
-
 func create(options *C.lccl_group_options, out *C.lccl_group, build builder) error {
 	if out == nil {
 		return null("group")
@@ -87,7 +84,7 @@ func create(options *C.lccl_group_options, out *C.lccl_group, build builder) err
 		return errors.Join(err, g.Close())
 	}
 	if g != nil {
-		destroyGroupsAtExit()
+		leaveGroupsAtExit()
 		*out = C.lccl_group(groups.add(g))
 	}
 	return err
@@ -172,23 +169,4 @@ func lcclgo_group_abort(handle C.lccl_group, reason *C.const_char) C.lccl_status
 		g.Abort(C.GoString(reason))
 		return nil
 	})
-}
-
-//export lcclgo_group_destroy
-func lcclgo_group_destroy(handle C.lccl_group) C.lccl_status {
-	return withGroup(handle, func(g *processgroup.Group) error {
-		// The handle outlives Close, so that callbacks can use it during the grace.
-		closeErr := g.Close()
-		_, err := groups.remove(uint64(handle))
-		return errors.Join(closeErr, err)
-	})
-}
-
-//export lcclgo_destroy_all
-func lcclgo_destroy_all() {
-	var closing sync.WaitGroup
-	for _, g := range groups.all() {
-		closing.Go(func() { _ = g.Close() }) // no one is left to tell
-	}
-	closing.Wait()
 }

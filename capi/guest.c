@@ -1,9 +1,7 @@
-/* Being a guest in someone else's process: its loading of us, its forks and its exit. */
+/* Being a guest in someone else's process: its loading of us, and its forks. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "_cgo_export.h"
@@ -47,23 +45,3 @@ __attribute__((constructor(101))) static void before_go(void) {
 }
 
 __attribute__((constructor)) static void after_go(void) { restore_float_mode(loaders_float_mode); }
-
-static void *destroy_groups(void *unused) {
-  reset_float_mode();
-  lcclgo_destroy_all();
-  return unused;
-}
-
-/* Leaving in good order is what tells peers that this process has not died.
- * exit() may be called from a signal handler on top of Go code, so Go is entered
- * on a thread of its own, and given a bounded time. */
-static void at_exit(void) {
-  pthread_t thread;
-  struct timespec deadline;
-  if (forked || pthread_create(&thread, NULL, destroy_groups, NULL) != 0) return;
-  clock_gettime(CLOCK_REALTIME, &deadline);
-  deadline.tv_sec += 3;
-  pthread_timedjoin_np(thread, NULL, &deadline);
-}
-
-void bridge_destroy_groups_at_exit(void) { atexit(at_exit); }

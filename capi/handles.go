@@ -37,6 +37,8 @@ var (
 	groups  = table[*processgroup.Group]{kind: "group"}
 	works   = table[*processgroup.Work]{kind: "work"}
 	windows = table[*processgroup.Window]{kind: "window"}
+	places  = table[*reservation]{kind: "place"}
+	pauses  = table[func()]{kind: "pause"}
 )
 
 func (t *table[T]) add(value T) uint64 {

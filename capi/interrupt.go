@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"lccl/internal/bug"
+	"lccl/processgroup"
 )
 
 // An interrupter is the caller's way to end a wait. The zero one never does.
@@ -35,9 +36,13 @@ func (i interrupter) run(body func(context.Context) error) (err error) {
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
 	defer cancel(nil)
-	done := make(chan struct{})
+	done, place := make(chan struct{}), processgroup.Delegate()
 	go func() {
 		defer close(done)
+		if place != nil {
+			place.Enter()
+			defer place.Leave()
+		}
 		err = bug.Guard(func() error { return body(ctx) })
 	}()
 	ticker := time.NewTicker(50 * time.Millisecond)

@@ -75,6 +75,8 @@ typedef uint64_t lccl_store;
 typedef uint64_t lccl_group;
 typedef uint64_t lccl_work;
 typedef uint64_t lccl_window;
+typedef uint64_t lccl_place;
+typedef uint64_t lccl_pause;
 
 /* As the timeout of a store call or of lccl_work_wait: no limit. A store call
  * with a timeout of 0 is out of time before it begins. */
@@ -158,7 +160,8 @@ typedef struct lccl_group_options {
   const char *name;
   /* Limits the creation, then each operation. 0 means 30 minutes. */
   int64_t timeout_ms;
-  /* Optional: each member's rank in the whole job, which errors then show too. */
+  /* Optional: each member's rank in the whole job, which errors then show too.
+   * Ranks that give different lists are a mismatch. */
   const int *global_ranks;
   size_t num_global_ranks;
   /* Optional: polled on the calling thread while the group is being created.
@@ -237,10 +240,25 @@ lccl_status lccl_group_set_timeout(lccl_group group, int64_t timeout_ms);
 /* Fails every unfinished and later operation, on every rank. `reason` may be null. */
 lccl_status lccl_group_abort(lccl_group group, const char *reason);
 
-/* Leaves the group. Unfinished operations get half a second, then fail with
- * LCCL_ERROR_CLOSED. On return lccl has stopped touching their memory, though
- * their callbacks may still be running. Groups left at exit() are destroyed. */
+/* Leaves the group in good order. It first finishes the collectives and sends that
+ * were issued, and their callbacks, for as long as the other ranks could still
+ * complete them, and at most for their timeouts. Then it waits until the others have
+ * its data. After a few seconds it says on stderr whom it waits for. Receives that
+ * no message has matched by then, or within half a second, fail with
+ * LCCL_ERROR_CLOSED. To give up work instead, call lccl_group_abort first.
+ *
+ * If an operation has failed, and no call or callback has told the program so, this
+ * returns its error. The group is gone all the same: lccl has stopped touching its
+ * memory, though callbacks may still be running. */
 lccl_status lccl_group_destroy(lccl_group group);
+
+/* The same, but `interrupted`, which is as in lccl_group_options, can end the wait. */
+lccl_status lccl_group_shutdown(lccl_group group, int (*interrupted)(void *context), void *context);
+
+/* Leaves every group as exit() does, for a process that will end in another way. It is
+ * prompt: operations get half a second, and what is dropped or has failed unseen is
+ * printed. It still waits until the other ranks have the data of finished operations. */
+lccl_status lccl_leave_groups(void);
 
 /* Operations -------------------------------------------------------------- */
 
@@ -295,7 +313,8 @@ typedef enum lccl_reduce_op {
  * background, and its memory must be left alone until the work is done.
  *
  * A group's collectives run in the order issued. Inputs may overlap outputs in
- * any way, but outputs must not overlap each other. */
+ * any way. Outputs may share memory if their results there are equal, as for one
+ * tensor that is listed twice; if not, the operation ends with LCCL_ERROR_INVALID. */
 
 lccl_status lccl_barrier(lccl_group group, lccl_work *work);
 
@@ -331,7 +350,8 @@ lccl_status lccl_all_to_all(lccl_group group, const void *input, void *output, s
 
 /* Messages progress apart from the collectives, and from each other. Those from
  * one rank with one tag arrive in order. A receive needs exactly the message's
- * dtype and count. lccl_work_get_info tells who sent to LCCL_ANY_SOURCE. */
+ * dtype and count. lccl_work_get_info tells who sent to LCCL_ANY_SOURCE. The
+ * group's timeout runs only while a thread waits for the message. */
 
 lccl_status lccl_send(lccl_group group, const void *data, size_t count, lccl_dtype dtype, int peer,
                       int tag, lccl_work *work);
@@ -400,7 +420,8 @@ typedef enum lccl_kind {
   LCCL_ALL_TO_ALL = 9,     /* the input and the output have parts */
   /* Sums rows of a matrix of `height` by `width` whose other rows are zero. Two
    * inputs: the rows' numbers (LCCL_INT64, in any order, repeats allowed), then
-   * their elements. Use lccl_start: lccl_work_get_rows has the result. */
+   * their elements. Use lccl_start: lccl_work_get_rows has the result. The ranks
+   * must also agree on `input_counts`, which may give the shape of a tensor. */
   LCCL_SPARSE_ALL_REDUCE = 10,
   LCCL_SEND = 11, /* one input */
   LCCL_RECV = 12, /* one output */
@@ -452,7 +473,7 @@ typedef struct lccl_request {
   int tag;
   /* This rank's multiplier for LCCL_PREMUL_SUM. */
   double factor;
-  /* 0 means the group's. It runs from when the operation starts. */
+  /* 0 means the group's. Any other runs from when the operation starts, even for a message. */
   int64_t timeout_ms;
   const lccl_tensor *inputs;
   size_t num_inputs;
@@ -542,10 +563,11 @@ typedef void (*lccl_work_callback)(void *context, lccl_status status, const char
 /* Has `callback` run once when the work is done: on any thread, or in this call
  * if it is done already. A waiter may wake before it has run.
  *
- * A callback may start collectives and wait for them. They go before those that
- * the group has queued, so their order is the same on every rank, provided that
- * the callback is added before the next collective is issued. For the same
- * reason it must not wait for a queued one. */
+ * A callback may start collectives and wait for them. In the group's order they
+ * come where the callback was added, so it must not wait for a collective that was
+ * issued later than that. One that is issued by the callback of a message, or of
+ * another group's operation, has no such place: it is a mismatch unless every rank
+ * issues it from such a callback. */
 lccl_status lccl_work_on_done(lccl_work work, lccl_work_callback callback, void *context);
 
 typedef struct lccl_work_info {
@@ -568,6 +590,28 @@ lccl_status lccl_work_get_rows(lccl_work work, size_t num_rows, int64_t *rows, v
 
 /* Frees the handle. The operation and its callbacks go on. */
 lccl_status lccl_work_release(lccl_work work);
+
+/* For frameworks, which have futures and signal handlers of their own ------- */
+
+/* As lccl_work_on_done, for a callback that hands the outcome to the framework's
+ * future. The program has then not yet learnt of an error; nor does it from
+ * lccl_work_get_info. When it does, call lccl_work_wait or lccl_group_check. */
+lccl_status lccl_work_forward(lccl_work work, lccl_work_callback callback, void *context);
+
+/* Gives a callback that the program adds to such a future what lccl_work_on_done would:
+ * its place in `group`'s order. It is to run once `works`, which are collectives of
+ * that group on the host, are done; released ones are ignored. For any other callback,
+ * `group` is 0. Each place must be entered and then left, on the callback's thread. */
+lccl_status lccl_place_reserve(lccl_group group, const lccl_work *works, size_t num_works,
+                               lccl_place *place);
+lccl_status lccl_place_enter(lccl_place place);
+lccl_status lccl_place_leave(lccl_place place);
+
+/* Keeps an operation from writing its outputs until lccl_pause_end, so that a signal
+ * handler sees their old values or their new. The other ranks wait meanwhile. If the
+ * outputs are partly written, it returns LCCL_PENDING instead. It may take 0.1 s. */
+lccl_status lccl_work_pause(lccl_work work, lccl_pause *pause);
+lccl_status lccl_pause_end(lccl_pause pause);
 
 /* Diagnosis --------------------------------------------------------------- */
 

@@ -25,6 +25,7 @@ var scenarios = map[string]int{
 	"ranks_as_threads": 1, "forked_child": 2, "exit_without_destroy": 3, "denormals": 3, "dangling_empty_arrays": 1,
 	"every_store": 1, "closing_a_store_releases_its_waiters": 1, "bad_store_calls": 1, "status_names": 1,
 	"tracing": 3, "bad_trace_calls": 1,
+	"late_callback": 2, "shared_outputs": 2, "destroying": 2, "places": 2, "pausing": 2,
 	"description":       1,
 	"symmetric_windows": 3, "registered_windows": 3, "bad_window_calls": 2, "window_of_a_dead_rank": 3, "permuting": 3,
 	"gpu_operations": 3, "gpu_refusals": 2, "gpu_interruption": 2,

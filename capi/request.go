@@ -11,6 +11,7 @@ import (
 	"unsafe"
 
 	"lccl/backends"
+	"lccl/internal/scratch"
 	"lccl/processgroup"
 	"lccl/work"
 )
@@ -194,10 +195,16 @@ func translateSparse(r *processgroup.Request, c *C.lccl_request, ins []backends.
 	case ins[0].Len() > maxRows:
 		return invalidf("%d rows are more than %d", ins[0].Len(), maxRows)
 	}
-	rows := make([]int64, ins[0].Len())
+	rows, err := scratch.Take[int64](ins[0].Len())
+	if err != nil {
+		return err
+	}
+	defer scratch.Release(rows) // the request has a copy
 	ins[0].Load(backends.Slice(rows).Window(0, ins[0].Size()), 0)
 	*r = processgroup.SparseAllReduce(rows, ins[1], int(c.height), int(c.width))
-	return nil
+	shape, err := ints(&c.input_counts, c.num_input_counts, "input_counts")
+	*r = r.WithShape(shape...)
+	return err
 }
 
 func translateCoalesced(r *processgroup.Request, c *C.lccl_request, outs, ins []backends.Buffer) error {

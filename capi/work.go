@@ -61,9 +61,9 @@ func lcclgo_work_get_info(handle C.lccl_work, info *C.lccl_work_info) C.lccl_sta
 		if err := checkStruct(info, "lccl_work_info"); err != nil {
 			return err
 		}
-		result, err := w.Result()
+		result, succeeded := w.Value()
 		*info = C.lccl_work_info{size: info.size, start_ns: nanoseconds(w.StartEvent()), end_ns: nanoseconds(w.EndEvent())}
-		if err == nil {
+		if succeeded {
 			duration, _ := w.Duration()
 			info.duration_ns, info.sequence = C.int64_t(duration), C.uint64_t(result.Seq)
 			info.source, info.num_rows = C.int(result.Source), C.size_t(len(result.Rows))

@@ -35,6 +35,8 @@ func (w *Window) transfer(op backends.Op, count, offset int) Request {
 		r.err = invalidf("mixed devices: a window on a GPU takes only device memory, and any other only host memory")
 	case !op.Out.Writable():
 		r.err = invalidf("the output is an expanded view, whose elements share memory")
+	case o.OnDevice:
+		r.err = checkAliasOnDevice(&r.op, w.group.rank)
 	}
 	r.op.Access.Offset = offset * o.DType.Size()
 	return r

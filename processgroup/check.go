@@ -55,6 +55,11 @@ func (r *Request) check(rank, size int) error {
 	if !op.Out.Writable() && (op.Kind != backends.Broadcast || op.Peer != rank) {
 		return invalidf("the output is an expanded view, whose elements share memory")
 	}
+	if op.Launch != nil {
+		if err := checkAliasOnDevice(op, rank); err != nil {
+			return err
+		}
+	}
 	return checkLengths(op, rank, size)
 }
 
@@ -203,15 +208,4 @@ func interleave(tensors []Buffer, n int) []Buffer {
 		}
 	}
 	return pieces
-}
-
-// separate gives op a copy of its input if that overlaps the output in any way
-// but in place. It runs when op starts, as earlier operations may write the input.
-func separate(op *backends.Op, rank, size int) {
-	if !parts.Tangled(op, rank, size) {
-		return
-	}
-	data := make([]byte, op.In.Size())
-	op.In.Load(data, 0)
-	op.In, _ = backends.Bytes(data, op.DType) // the size is that of a valid buffer
 }

@@ -7,16 +7,11 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"lccl/backends"
 	"lccl/backends/auto"
 	"lccl/internal/setting"
 )
-
-// deviceGrace is how long Close lets a GPU finish what it has been given. Its
-// caller may have waited for those operations in the order of a stream alone.
-const deviceGrace = 5 * time.Second
 
 // A device makes a Group the part of its parent that serves one GPU. It has its own
 // order, numbers and recorder, and no lane. The two fail together.
@@ -116,7 +111,7 @@ func (g *Group) ConnectDevice(ctx context.Context, ordinal int) error {
 		return nil
 	})
 	if err != nil {
-		return withCause(ctx, d.opError("connect", 0, err))
+		return g.told(withCause(ctx, d.opError("connect", 0, err)))
 	}
 	return nil
 }

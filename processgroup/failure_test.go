@@ -113,7 +113,7 @@ func TestEndingAGroupReleasesEveryWaiter(t *testing.T) {
 		here, there error
 	}{
 		{func(g *Group) { g.Abort("enough") }, backends.ErrAborted, backends.ErrAborted},
-		{func(g *Group) { assert.NoError(t, g.Close()) }, backends.ErrClosed, backends.ErrPeerLost},
+		{func(g *Group) { giveUp(t, g) }, backends.ErrClosed, backends.ErrPeerLost},
 	} {
 		w := newWorld(t, 3)
 		called := make(chan error, 4)
@@ -164,27 +164,6 @@ func TestEndingAGroupRacesWithItsUse(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestCloseLetsOperationsFinish(t *testing.T) {
-	w := newWorld(t, 2)
-	data := []int64{1}
-	unfinished := start(t, w[0], AllReduce(Slice(data), Sum))
-	require.NoError(t, w[0].Do(t.Context(), Send(Slice([]int64{7}), 1, 0)))
-	w.each(func(g *Group) {
-		if g.Rank() == 0 {
-			assert.NoError(t, g.Close())
-			return
-		}
-		time.Sleep(closeGrace / 20)
-		assertUsable(t, g)
-	})
-	assert.NoError(t, unfinished.Err())
-	assert.Equal(t, []int64{2}, data)
-
-	require.NoError(t, w[1].Do(t.Context(), Recv(Slice(data), 0, 0)), "the sender is no longer needed")
-	assert.Equal(t, []int64{7}, data)
-	assertFault(t, w[1].Do(t.Context(), Barrier()), backends.ErrPeerLost, 0)
 }
 
 const victimVariable = "PROCESSGROUP_TEST_VICTIM"

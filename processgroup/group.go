@@ -40,6 +40,7 @@ type Options struct {
 	// Timeout limits the group's creation, then each operation. The default is [DefaultTimeout].
 	Timeout time.Duration
 	// GlobalRanks, if set, has each member's rank in the whole job, which errors then show too.
+	// Ranks that give different lists are a mismatch.
 	GlobalRanks []int
 	// Backend is the same for all ranks in one process. The default is lccl's own engine.
 	Backend backends.Collectives
@@ -75,19 +76,24 @@ type Group struct {
 	sprinter    backends.Sprinter
 	sprintLimit int // 0 if there is no sprinter
 
-	mu        sync.Mutex
-	changed   sync.Cond // a lane has drained, or pending has dropped to 0 while closing
-	lane      lane
-	issued    uint64 // collectives accepted
-	numbered  uint64 // collectives started; guarded by whichever lane is running one
-	windows   int    // how many have been made; guarded like numbered
-	pending   int    // operations accepted that have not ended
-	refusal   error  // why no more are accepted
-	closing   bool
+	mu       sync.Mutex
+	changed  sync.Cond // pending has dropped while draining
+	lane     lane
+	issued   uint64 // collectives accepted
+	numbered uint64 // collectives started; guarded by whichever lane is running one
+	windows  int    // how many have been made; guarded like numbered
+	pending  int    // operations accepted that have not ended
+	// waits has those of them that are receives, or waits for a signal.
+	waits     map[*task]awaitedMessage
+	refusal   error // why no more are accepted
+	draining  bool
+	unseen    unseen
+	departure departure
 	recorder  recorder
 	onFailure []func(error)
 	devices   []*Group // replaced, never changed
 
+	leaving        atomic.Bool // Close has been called; it is set under mu
 	dumped, closed sync.Once
 }
 
@@ -133,6 +139,7 @@ func newGroup(rank, size int, o Options) (*Group, error) {
 	g := &Group{
 		name: cmp.Or(o.Name, "world"), rank: rank, size: size,
 		globalRanks: slices.Clone(o.GlobalRanks), backend: o.Backend, getenv: o.Getenv,
+		waits: map[*task]awaitedMessage{},
 	}
 	g.changed.L, g.recorder.clock = &g.mu, clock.Fastest()
 	if g.backend == nil {
@@ -182,7 +189,7 @@ func (g *Group) join(ctx context.Context, s store.Store) error {
 	ctx, cancel := context.WithTimeout(ctx, g.Timeout())
 	defer cancel()
 	s = store.WithPrefix("lccl/"+strconv.Quote(g.name)+"/", s)
-	incarnations, id, err := clique.Meet(ctx, s, g.backend, g.rank, g.size)
+	incarnations, id, err := clique.Meet(ctx, s, g.backend, g.rank, g.size, g.globalRanks...)
 	if err != nil {
 		return storeError(err)
 	}

@@ -20,8 +20,8 @@ func (t *task) isTiny() bool {
 // Help implements [work.Runner].
 func (t *task) Help(patience time.Duration) {
 	claimed := t.unclaimed != nil && t.unclaimed.Stop()
-	if t.lane != nil {
-		t.group.help(t.lane, t, patience)
+	if t.inLane {
+		t.group.help(t, patience)
 		return
 	}
 	if !claimed {
@@ -44,8 +44,8 @@ func (t *task) Hurry() {
 func (t *task) awaitClaim() { t.unclaimed = time.AfterFunc(claimTime, t.runUnclaimed) }
 
 func (t *task) runUnclaimed() {
-	if t.lane != nil {
-		t.group.serve(t.lane)
+	if t.inLane {
+		t.group.serve()
 	} else {
 		t.completeMessage()
 	}

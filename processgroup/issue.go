@@ -52,6 +52,9 @@ func cancellation(ctx context.Context) func() error {
 
 // await waits for w, and aborts the group if ctx ends first.
 func (g *Group) await(ctx context.Context, w *Work) (Result, error) {
+	t := taskOf(w)
+	t.BeginWait()
+	defer t.EndWait()
 	select {
 	case <-w.Future().Done():
 	case <-ctx.Done():
@@ -104,17 +107,17 @@ func (g *Group) Try(r *Request) (*Work, error) {
 		return nil, g.opError(r.op.Kind.String(), 0, err)
 	}
 	g.mu.Lock()
-	l := g.callersLane()
-	if l.idle() && g.refusal == nil && g.sprintFor(r) {
+	if entered.count.Load() == 0 && g.isFree() && g.sprintFor(r) {
 		g.mu.Unlock()
 		return nil, nil
 	}
-	return g.tryCollective(l, r)
+	return g.tryCollective(r)
 }
 
-// tryCollective is the rest of Try, for the caller's lane. It releases mu.
-func (g *Group) tryCollective(l *lane, r *Request) (*Work, error) {
-	if !l.idle() || g.refusal != nil {
+// tryCollective is the rest of Try. It releases mu.
+func (g *Group) tryCollective(r *Request) (*Work, error) {
+	l := &g.lane
+	if !l.freeAt(l.position(originIn(g).place)) || g.refusal != nil || g.leaving.Load() {
 		g.mu.Unlock()
 		return g.Start(*r)
 	}
@@ -142,9 +145,9 @@ func (g *Group) tryCollective(l *lane, r *Request) (*Work, error) {
 		t.op, t.fused, t.execution = backends.Op{}, nil, nil
 		g.ended()
 	} else {
-		w, t.lane, l.inline, l.current = t.work, l, nil, t
+		w, t.inLane, l.inline, l.current = t.work, true, nil, t
 	}
-	g.release(l)
+	g.release()
 	g.mu.Unlock()
 	return w, err
 }
@@ -155,11 +158,15 @@ func (t *task) tryHere() (done bool, err error) {
 	switch done, err = t.advance(patience); {
 	case err != nil:
 		t.noteEnd(err)
-		return true, t.report(err)
+		if err = t.report(err); !t.harmless {
+			err = t.group.told(err)
+		}
+		return true, err
 	case !done:
 		t.noteStall()
 		t.background()
 		t.promise.Start(patience)
+		t.total = patience
 	}
 	return done, nil
 }
@@ -167,10 +174,11 @@ func (t *task) tryHere() (done bool, err error) {
 // Start issues an operation that runs in the background, whether or not anyone
 // waits for it. Its buffers must be left alone until the Work has completed.
 //
-// A callback of the Work's future may issue collectives, and wait for them.
-// They go before those that the group has queued, so their order is the same on
-// every rank, provided that the callback is added before the next collective is
-// issued. For the same reason a callback must not wait for a queued one.
+// A callback of the Work's future may issue collectives, and wait for them. In the
+// group's order they come where the callback was added, so it must not wait for a
+// collective that was issued later than that. [Place] has the details.
+//
+// A message's timeout runs only while someone waits for it, unless the request has its own.
 func (g *Group) Start(r Request) (*Work, error) {
 	if r.op.Launch != nil {
 		return g.launch(&r)
@@ -197,7 +205,7 @@ func (g *Group) Start(r Request) (*Work, error) {
 
 // prepare makes t the task for r, if r is valid.
 func (g *Group) prepare(t *task, r *Request) error {
-	t.Request, t.group = *r, g
+	t.Request, t.group, t.origin = *r, g, originIn(g)
 	err := t.check(g.rank, g.size)
 	if err == nil && t.window != nil {
 		err = t.enterWindow()
@@ -205,6 +213,11 @@ func (g *Group) prepare(t *task, r *Request) error {
 	if err != nil {
 		return g.opError(t.name(), 0, err)
 	}
+	kind, onHost := t.op.Kind, t.op.Launch == nil
+	t.isWait = onHost && (kind == backends.Recv || kind == backends.WaitSignal)
+	t.patient = t.timeout == 0 && (t.isWait || onHost && kind == backends.Send)
+	t.op.Optional = t.isWait
+	t.op.FromCallback = t.origin.marked && kind.IsCollective()
 	if t.timeout == 0 {
 		t.timeout = time.Duration(g.timeout.Load())
 	}
@@ -216,10 +229,18 @@ func (g *Group) prepare(t *task, r *Request) error {
 
 // admit counts t as pending, unless the group has ended. The caller holds mu.
 func (g *Group) admit(t *task) error {
-	if g.refusal != nil {
+	// A message that arrived before a rank was lost is still delivered.
+	lateReceive := t.op.Kind == backends.Recv && errors.Is(g.refusal, backends.ErrPeerLost) && !g.leaving.Load()
+	if g.refusal != nil && !lateReceive {
+		g.unseen.note(g.refusal)
 		return g.opError(t.name(), 0, g.refusal)
 	}
-	g.pending++
+	if g.leaving.Load() && !t.origin.callback { // or a busy thread could keep Close waiting for ever
+		return g.opError(t.name(), 0, errDestroyed)
+	}
+	if g.pending++; t.isWait {
+		g.waits[t] = awaitedMessage{t.op.Kind, t.op.Peer, t.op.Tag}
+	}
 	t.issued = g.recorder.clock.Now()
 	g.recorder.add(t)
 	return nil
@@ -227,9 +248,18 @@ func (g *Group) admit(t *task) error {
 
 // ended undoes admit. The caller holds mu.
 func (g *Group) ended() {
-	if g.pending--; g.closing {
+	if g.pending--; g.draining {
 		g.changed.Broadcast()
 	}
+	g.noteProgress()
+}
+
+// endedTask is ended for a task that may have been in the background.
+func (g *Group) endedTask(t *task) {
+	if t.isWait {
+		delete(g.waits, t)
+	}
+	g.ended()
 }
 
 func (g *Group) admitMessage(t *task) error {
@@ -250,7 +280,10 @@ func (g *Group) tryMessage(r *Request) (*Work, error) {
 	if err := g.admitMessage(t); err != nil {
 		return nil, err
 	}
+	t.advancing.Lock() // Close may look at a receive
 	done, err := t.tryHere()
+	t.over = done
+	t.advancing.Unlock()
 	if !done {
 		go t.completeMessage()
 		return t.work, nil
@@ -259,6 +292,6 @@ func (g *Group) tryMessage(r *Request) (*Work, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.recorder.end(t, err)
-	g.ended()
+	g.endedTask(t)
 	return nil, err
 }

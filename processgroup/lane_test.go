@@ -146,7 +146,7 @@ func TestACallbackMayEndItsGoroutine(t *testing.T) {
 func TestACallbackMayEndTheGroup(t *testing.T) {
 	for class, end := range map[error]func(*Group){
 		backends.ErrAborted: func(g *Group) { g.Abort("") },
-		backends.ErrClosed:  func(g *Group) { assert.NoError(t, g.Close()) },
+		backends.ErrClosed:  func(g *Group) { giveUp(t, g) },
 	} {
 		w := newWorld(t, 2)
 		returned := make(chan struct{})

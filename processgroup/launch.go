@@ -79,8 +79,14 @@ func (g *Group) launch(r *Request) (*Work, error) {
 		return nil, err
 	}
 	d, err := g.onDevice(t.placement.ordinal)
+	if err == nil && g.leaving.Load() && !t.origin.callback {
+		err = errDestroyed
+	}
 	if err != nil {
 		t.leaveWindow()
+		if g.comm.Err() != nil {
+			err = g.told(err)
+		}
 		return nil, g.opError(t.name(), 0, err)
 	}
 	launch := *t.op.Launch
@@ -91,7 +97,9 @@ func (g *Group) launch(r *Request) (*Work, error) {
 		defer d.device.launching.Unlock()
 	}
 	if err := t.startOnDevice(); err != nil {
-		t.leaveWindow()
+		if t.leaveWindow(); d.comm.Err() != nil {
+			return nil, g.told(err)
+		}
 		return nil, err
 	}
 	if err := t.awaitLaunch(); err != nil {
@@ -134,7 +142,7 @@ func (t *task) startOnDevice() error {
 	if err != nil {
 		return d.opError(t.name(), 0, err)
 	}
-	t.work, t.promise = work.New[Result](t.timeout, nil)
+	t.work, t.promise = work.New[Result](t.timeout, t)
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package processgroup
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -79,6 +80,25 @@ func start(t *testing.T, g *Group, r Request) *Work {
 	w, err := g.Start(r)
 	require.NoError(t, err)
 	return w
+}
+
+// giveUp closes g without waiting for its work.
+func giveUp(t *testing.T, g *Group) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := g.Shutdown(ctx); err != nil {
+		assert.ErrorIs(t, err, backends.ErrClosed)
+	}
+}
+
+// overBoth runs body with groups that use shared memory, and then TCP.
+func overBoth(t *testing.T, body func(t *testing.T, newWorld func(size int) world)) {
+	for _, transport := range []string{"shm", "tcp"} {
+		t.Run(transport, func(t *testing.T) {
+			getenv := func(name string) string { return map[string]string{"LCCL_TRANSPORT": transport}[name] }
+			body(t, func(size int) world { return meet(t, store.NewMemory(), size, Options{Getenv: getenv}) })
+		})
+	}
 }
 
 func zeros(n int) Buffer { return Slice(make([]int64, n)) }

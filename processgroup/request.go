@@ -6,6 +6,7 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/digest"
+	"lccl/internal/scratch"
 )
 
 // A Buffer is a sequence of elements in host memory. [Slice] makes one from a Go
@@ -36,7 +37,8 @@ const AnySource = backends.AnySource
 
 // A Request describes this rank's share of an operation, for [Group.Do] or
 // [Group.Start], which check it. It may be used many times. Inputs may overlap
-// outputs in any way, but outputs must not overlap each other.
+// outputs in any way. Outputs may share memory if their results there are equal, as for
+// one tensor that is listed twice; if not, the operation ends with [backends.ErrInvalid].
 type Request struct {
 	op        backends.Op
 	timeout   time.Duration
@@ -178,9 +180,19 @@ func Recv(b Buffer, peer, tag int) Request {
 func SparseAllReduce(rows []int64, values Buffer, height, width int) Request {
 	r := Request{op: backends.Op{
 		Kind: backends.SparseAllReduce, In: values, Reduce: Sum, Shape: digest.Of(0, height),
-		Sparse: &backends.Sparse{Width: width, Rows: slices.Clone(rows)},
+		Sparse: &backends.Sparse{Width: width},
 	}}
-	r.err = checkSparse(rows, values, height, width)
+	if r.err = checkSparse(rows, values, height, width); r.err == nil {
+		r.op.Sparse.Rows, r.err = scratch.Make[int64](len(rows))
+		copy(r.op.Sparse.Rows, rows)
+	}
+	return r
+}
+
+// WithShape returns a collective whose ranks must also agree on sizes, such
+// as those of the tensor that a [SparseAllReduce] sees as a matrix.
+func (r Request) WithShape(sizes ...int) Request {
+	r.op.Shape = digest.Of(r.op.Shape, sizes...)
 	return r
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"lccl/backends"
 	"lccl/clique"
+	"lccl/internal/digest"
 )
 
 // NoColor lets a rank take part in [Group.Split] without joining a new group.
@@ -20,10 +21,13 @@ const NoColor = backends.NoColor
 const splitShape = 2
 
 // A choice is what each rank brings to a split.
-type choice struct{ color, key, hasDevice int64 }
+type choice struct {
+	color, key, hasDevice int64
+	names                 int64 // a digest of its [Options.GlobalRanks], or 0 if it gave none
+}
 
 func choiceBuffer(choices []choice) Buffer {
-	return Slice(unsafe.Slice(&choices[0].color, 3*len(choices)))
+	return Slice(unsafe.Slice(&choices[0].color, 4*len(choices)))
 }
 
 // Split is a collective that needs no store: the ranks that give the same color
@@ -40,6 +44,9 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 	if gpu != nil {
 		mine.hasDevice = 1
 	}
+	if len(options.GlobalRanks) > 0 {
+		mine.names = int64(digest.Of(0, options.GlobalRanks...) | 1)
+	}
 	choices := make([]choice, g.size)
 	request := AllGather(Even(choiceBuffer(choices)), choiceBuffer([]choice{mine}))
 	request.op.Shape, request.chore = splitShape, splitGroup
@@ -54,8 +61,11 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 	}
 
 	var child *Group
-	t := &task{group: g, Request: Request{timeout: g.Timeout(), chore: splitGroup}}
+	t := &task{group: g, Request: Request{timeout: g.Timeout(), chore: splitGroup}, origin: originIn(g)}
 	t.exclusive = func() (err error) {
+		if err := compareNames(choices); err != nil {
+			return err
+		}
 		ctx, stop := g.whileHealthy(ctx)
 		defer stop()
 		if color == NoColor {
@@ -79,6 +89,23 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 		return nil, err
 	}
 	return child, nil
+}
+
+// compareNames returns a mismatch if two ranks of one color name different members for their group.
+func compareNames(choices []choice) error {
+	first := map[int64]int{}
+	for r, c := range choices {
+		if c.names == 0 || c.color == NoColor {
+			continue
+		}
+		if witness, seen := first[c.color]; !seen {
+			first[c.color] = r
+		} else if choices[witness].names != c.names {
+			return backends.Faultf(backends.ErrMismatch, []int{witness, r},
+				"rank %d and rank %d name different members for their new group", witness, r)
+		}
+	}
+	return nil
 }
 
 // whileHealthy returns a context that ends with g's timeout, or soon after g has failed on any rank.

@@ -81,16 +81,24 @@ func TestBadSplits(t *testing.T) {
 	_, err := w[0].Split(t.Context(), -2, 0, Options{})
 	assert.ErrorIs(t, err, backends.ErrInvalid)
 	w.each(func(g *Group) {
-		_, err := g.Split(t.Context(), 0, 0, Options{GlobalRanks: make([]int, 2+g.Rank())})
+		_, err := g.Split(t.Context(), 0, 0, Options{GlobalRanks: make([]int, 3*g.Rank())})
 		assertFault(t, err, backends.ErrMismatch, 1)
 		assert.ErrorContains(t, err, "rank 1 gave 3 global ranks")
 	})
 
 	w = newWorld(t, 2)
-	start(t, w[1], AllGather(Even(zeros(4)), zeros(2)))
+	w.each(func(g *Group) {
+		_, err := g.Split(t.Context(), 0, 0, Options{GlobalRanks: []int{0, 1 + g.Rank()}})
+		assertFault(t, err, backends.ErrMismatch, 0, 1)
+		assert.ErrorContains(t, err, "name different members")
+	})
+
+	w = newWorld(t, 2)
+	lookalike := start(t, w[1], AllGather(Even(zeros(8)), zeros(4)))
 	_, err = w[0].Split(t.Context(), 0, 0, Options{})
 	assert.ErrorIs(t, err, backends.ErrMismatch)
 	assert.ErrorContains(t, err, "split #1")
+	assert.ErrorIs(t, lookalike.Synchronize(), backends.ErrMismatch)
 }
 
 // A stalling backend is the engine, but its splits wait for a rank that never comes.

@@ -10,11 +10,16 @@ import (
 // bindings: making the Request would be a fifth of a small operation's time.
 func (g *Group) TryAllReduce(out, in []byte, dtype backends.DType, op backends.ReduceOp) (*Work, error) {
 	g.mu.Lock()
-	if g.lane.nested == nil && g.lane.idle() && g.refusal == nil && g.sprint(out, in, dtype, op) {
+	if entered.count.Load() == 0 && g.isFree() && g.sprint(out, in, dtype, op) {
 		g.mu.Unlock()
 		return nil, nil
 	}
 	return g.allReduceAsUsual(out, in, dtype, op)
+}
+
+// isFree reports whether a collective that is issued outside any callback can start at once. The caller holds mu.
+func (g *Group) isFree() bool {
+	return g.lane.freeAt(len(g.lane.queue)) && g.refusal == nil && !g.leaving.Load()
 }
 
 // allReduceAsUsual releases mu.
@@ -26,13 +31,13 @@ func (g *Group) allReduceAsUsual(out, in []byte, dtype backends.DType, op backen
 		return nil, g.opError(backends.AllReduce.String(), 0, err)
 	}
 	r := AllReduceInto(output, input, op)
-	return g.tryCollective(g.callersLane(), &r)
+	return g.tryCollective(&r)
 }
 
 // sprintFor is sprint for any request.
 func (g *Group) sprintFor(r *Request) bool {
 	op := &r.op
-	return op.Kind == backends.AllReduce && op.Out.DType() == op.In.DType() && !r.hasFactor && r.timeout >= 0 &&
+	return op.Kind == backends.AllReduce && op.Shape == 0 && op.Out.DType() == op.In.DType() && !r.hasFactor && r.timeout >= 0 &&
 		g.sprint(op.Out.Flat(), op.In.Flat(), op.In.DType(), op.Reduce)
 }
 

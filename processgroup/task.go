@@ -36,16 +36,29 @@ type task struct {
 	// exclusive, if set, is run instead of an operation, with no collective beside it.
 	exclusive func() error
 
+	origin origin
+	// patient is set if the task's timeout runs only while someone waits for it.
+	patient bool
+	waitClock
+	brake
+
 	// These are set before anyone has the Work. Whoever stops unclaimed sees to it that the task is run.
-	lane      *lane // nil for a message
+	inLane    bool
 	unclaimed *time.Timer
 	// The group's mu guards these, which are for its recorder.
 	issued, started clock.Tick
 	ticket          uint64
 	// Whoever drives the task owns these.
 	execution backends.Execution
+	copies    copies
+	hopeless  error // why it can never finish; guarded by advancing
 	work      *Work // nil while the task is on its caller's thread
 	promise   work.Promise[Result]
+	harmless  bool // its failure leaves the group usable
+	// The root group's mu guards these: its outcome is sure to reach the program; it is counted in [unseen].lost.
+	reported, lost bool
+	// isWait is set for a receive, or a wait for a signal, on the host.
+	isWait bool
 }
 
 // A chore is an operation that goes by another name than that of its kind.
@@ -71,6 +84,12 @@ func (t *task) advance(patience time.Duration) (done bool, err error) {
 	defer func() {
 		if p := recover(); p != nil {
 			done, err = true, bug.Error(p)
+		}
+		if done && t.copies.memory != nil {
+			if err == nil {
+				err = t.copies.deliver()
+			}
+			t.copies.release()
 		}
 	}()
 	if t.execution == nil {
@@ -118,9 +137,10 @@ func (t *task) start() (err error) {
 	if t.op.Kind.IsCollective() {
 		g.numbered++
 		t.op.Seq = g.numbered
-		separate(&t.op, g.rank, g.size)
 	}
-	t.execution, err = g.comm.Start(&t.op)
+	if err = t.copies.untangle(&t.op, g.rank, g.size); err == nil {
+		t.execution, err = g.comm.Start(&t.op)
+	}
 	t.noteStart()
 	return err
 }
@@ -130,20 +150,38 @@ func (t *task) background() { t.work, t.promise = work.New[Result](t.timeout, t)
 
 // step is advance for a task in the background, which keeps to its deadline.
 func (t *task) step(patience time.Duration) (done bool, err error) {
-	deadline, started := t.work.Deadline()
-	left := t.timeout
-	if started {
-		left = time.Until(deadline)
-	} else {
-		t.promise.Start(0)
+	if !t.beginStep(patience) {
+		return false, nil
 	}
-	if done, err = t.advance(max(min(patience, left), 0)); !done && patience > 0 {
+	defer t.advancing.Unlock()
+	left := t.timeLeft()
+	if t.over, err = t.advance(max(min(patience, left), 0)); t.over {
+		return true, err
+	}
+	if patience > 0 {
 		t.noteStall()
 	}
-	if !done {
-		t.enforce(left)
+	if t.hopeless != nil {
+		t.group.comm.Abort(t.hopeless)
 	}
-	return done, err
+	t.enforce(left)
+	if t.group.root().leaving.Load() {
+		t.reviewAtClose()
+	}
+	return false, nil
+}
+
+// timeLeft starts the task's clock if need be, and reads it.
+func (t *task) timeLeft() time.Duration {
+	deadline, started := t.work.Deadline()
+	switch {
+	case !started:
+		t.promise.Start(0)
+		return t.timeout
+	case t.patient:
+		return t.timeout - t.waited()
+	}
+	return time.Until(deadline)
 }
 
 // deviceOvertime is how long a GPU may outlast a timeout if no rank is known to be late.
@@ -178,14 +216,28 @@ func (t *task) report(err error) error {
 	if err == nil {
 		return nil
 	}
-	// A wait whose window is freed under it harms nothing.
-	if t.op.Kind != backends.WaitSignal || !errors.Is(err, backends.ErrInvalid) {
+	if t.harmless = t.isHarmless(err); !t.harmless {
 		err = t.group.fail(err)
 	}
 	if t.monitored {
 		err = monitoredTimeout(err, t.group.rank, t.timeout)
 	}
 	return t.group.opError(t.name(), t.op.Seq, err)
+}
+
+// isHarmless reports whether the group can go on after t has ended with err.
+func (t *task) isHarmless(err error) bool {
+	switch {
+	case errors.Is(err, errConflict):
+		return true
+	case !t.isWait:
+		return false
+	case errors.Is(err, backends.ErrInvalid): // a wait's window was freed under it
+		return true
+	}
+	// The peer has left without sending, which is a failure only if someone was counting on it.
+	_, waited := t.state()
+	return t.patient && t.work != nil && !waited && errors.Is(err, backends.ErrPeerLost) && t.group.comm.Err() == nil
 }
 
 // finish settles the task's Work. If it returns a function, that runs the callbacks.
@@ -199,10 +251,17 @@ func (t *task) finish(err error) (callbacks func()) {
 	}
 	t.leaveWindow()
 	t.noteEnd(err)
-	callbacks = t.promise.Finish(result, t.report(err))
-	t.Request, t.execution = Request{}, nil // a Work that is kept must not keep the buffers
+	if err = t.report(err); err != nil {
+		t.noteFailure(err)
+	}
+	t.advancing.Lock()
+	t.over = true
+	t.advancing.Unlock()
+	callbacks = t.promise.Finish(result, err)
+	t.Request, t.execution, t.origin = Request{}, nil, origin{} // a Work that is kept must not keep the buffers
+	t.forgetStall()
 	t.group.mu.Lock()
-	t.group.ended()
+	t.group.endedTask(t)
 	t.group.mu.Unlock()
 	return callbacks
 }

@@ -63,7 +63,7 @@ func (g *Group) NewWindow(ctx context.Context, options WindowOptions) (*Window, 
 		return nil, g.opError(chores[createWindow], 0, err)
 	}
 	var refusal error
-	t := &task{group: g, Request: Request{timeout: g.Timeout(), chore: createWindow}}
+	t := &task{group: g, Request: Request{timeout: g.Timeout(), chore: createWindow}, origin: originIn(g)}
 	t.exclusive = func() error {
 		ctx, stop := g.whileHealthy(ctx)
 		defer stop()

@@ -18,6 +18,7 @@ var ErrPending = errors.New("lccl: the operation is not done yet")
 // A Work is an operation that yields a T. Its methods may be called from any goroutine.
 type Work[T any] struct {
 	future     Future[T]
+	chain      chain
 	start, end Event
 	timeout    time.Duration
 	measured   time.Duration // set before the end event
@@ -26,19 +27,18 @@ type Work[T any] struct {
 // A Promise is the side of a Work that runs the operation.
 type Promise[T any] struct{ work *Work[T] }
 
-// A Runner lets a waiter run an operation, which saves handing it to another thread and back.
-type Runner interface {
-	// Help is called by a waiter before it sleeps, and may run the operation for about patience.
-	Help(patience time.Duration)
-	// Hurry is called by one who wants the outcome but will not Help, so that the operation does not wait for help.
-	Hurry()
-}
-
 // New returns an operation that has timeout to finish once it has started. Runner may be nil.
 func New[T any](timeout time.Duration, runner Runner) (*Work[T], Promise[T]) {
-	w := &Work[T]{future: Future[T]{done: make(chan struct{}), runner: runner}, timeout: timeout}
+	w := &Work[T]{timeout: timeout}
+	if w.chain.runner = runner; runner == nil {
+		w.chain.runner = noRunner{}
+	}
+	w.future.done, w.future.chain = make(chan struct{}), &w.chain
 	return w, Promise[T]{w}
 }
+
+// RunnerOf returns the runner that w was made with.
+func RunnerOf[T any](w *Work[T]) Runner { return w.chain.runner }
 
 // Start records the start event, as of elapsed ago.
 func (p Promise[T]) Start(elapsed time.Duration) { p.work.start.record(elapsed) }
@@ -50,12 +50,17 @@ func (p Promise[T]) Measure(duration time.Duration) { p.work.measured = duration
 // called once. If it returns a function, the caller must call that to run the callbacks.
 func (p Promise[T]) Finish(value T, err error) (callbacks func()) {
 	p.work.end.record(0)
-	return p.work.future.settle(value, err)
+	if p.work.future.settle(value, err) {
+		return p.work.chain.run
+	}
+	return nil
 }
 
 // IsCompleted reports whether the operation has ended, well or not.
 func (w *Work[T]) IsCompleted() bool {
-	w.future.hurry()
+	if !w.future.known() {
+		w.chain.runner.Hurry()
+	}
 	return w.future.known()
 }
 
@@ -74,7 +79,15 @@ func (w *Work[T]) Result() (T, error) {
 		var zero T
 		return zero, ErrPending
 	}
-	return w.future.value, w.future.err
+	return w.future.outcome()
+}
+
+// Value returns the operation's value if it has ended well. Unlike Result, it reports no error to the program.
+func (w *Work[T]) Value() (value T, ok bool) {
+	if !w.IsCompleted() || w.future.err != nil {
+		return value, false
+	}
+	return w.future.value, true
 }
 
 // Wait returns [Work.Err] once the operation has ended, or timeout has passed.
@@ -83,14 +96,13 @@ func (w *Work[T]) Wait(timeout time.Duration) error {
 	if timeout <= 0 || w.future.known() {
 		return w.Err()
 	}
-	if runner := w.future.runner; runner != nil {
-		began := clock.Now()
-		if runner.Help(timeout); w.future.known() {
-			return w.Err()
-		}
-		timeout -= clock.Now().Sub(began)
+	runner, began := w.chain.runner, clock.Now()
+	runner.BeginWait()
+	defer runner.EndWait()
+	if runner.Help(timeout); w.future.known() {
+		return w.Err()
 	}
-	timer := time.NewTimer(timeout)
+	timer := time.NewTimer(timeout - clock.Now().Sub(began))
 	defer timer.Stop()
 	select {
 	case <-w.future.done:
@@ -122,7 +134,8 @@ func (w *Work[T]) Duration() (time.Duration, bool) {
 	return cmp.Or(w.measured, end.Sub(start)), true
 }
 
-// Deadline returns when the operation will time out, if it has started.
+// Deadline returns when the operation will time out, if it has started. For a
+// message, whose time runs only while someone waits, that is the earliest that it can.
 func (w *Work[T]) Deadline() (time.Time, bool) {
 	start, started := w.start.Time()
 	if !started {

@@ -86,6 +86,7 @@ func TestFinishWakesEveryWaiter(t *testing.T) {
 
 // A runner finishes its work when it is helped for the second time.
 type runner struct {
+	work.Runner
 	promise work.Promise[int]
 	offers  []time.Duration
 	hurried int
@@ -100,8 +101,8 @@ func (r *runner) Help(patience time.Duration) {
 }
 
 func TestAWaiterHelpsAndOthersHurry(t *testing.T) {
-	var r runner
-	var w *work.Work[int]
+	w, _ := work.New[int](time.Hour, nil)
+	r := runner{Runner: work.RunnerOf(w)}
 	w, r.promise = work.New[int](time.Hour, &r)
 	assert.ErrorIs(t, w.Wait(0), work.ErrPending)
 	w.IsCompleted()

@@ -1,0 +1,113 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"sync/atomic"
+
+	"lccl/processgroup"
+	"lccl/work"
+)
+
+//export lcclgo_work_forward
+func lcclgo_work_forward(handle C.lccl_work, callback C.lccl_work_callback, context C.uintptr_t) C.lccl_status {
+	return withWork(handle, func(w *processgroup.Work) error {
+		if callback == nil {
+			return null("callback")
+		}
+		w.Future().Forward(func(_ processgroup.Result, err error) { callBack(callback, context, err) })
+		return nil
+	})
+}
+
+// A reservation is a place that C has a handle of.
+type reservation struct {
+	*processgroup.Place
+	entered atomic.Bool
+}
+
+//export lcclgo_place_reserve
+func lcclgo_place_reserve(handle C.lccl_group, after *C.const_work, n C.size_t, out *C.lccl_place) C.lccl_status {
+	return export(func() error {
+		handles, err := array(&after, n, "works")
+		switch {
+		case err != nil:
+			return err
+		case out == nil:
+			return null("place")
+		case handle == 0:
+			*out = C.lccl_place(places.add(&reservation{Place: new(processgroup.Place)}))
+			return nil
+		}
+		g, err := groups.get(uint64(handle))
+		if err != nil {
+			return err
+		}
+		var unreleased []*processgroup.Work
+		for _, h := range handles {
+			if w, err := works.get(uint64(h)); err == nil {
+				unreleased = append(unreleased, w)
+			}
+		}
+		*out = C.lccl_place(places.add(&reservation{Place: g.Reserve(unreleased...)}))
+		return nil
+	})
+}
+
+//export lcclgo_place_enter
+func lcclgo_place_enter(handle C.lccl_place) C.lccl_status {
+	return export(func() error {
+		place, err := places.get(uint64(handle))
+		if err != nil {
+			return err
+		}
+		if place.entered.Swap(true) {
+			return invalidf("the place has been entered already")
+		}
+		place.Enter()
+		return nil
+	})
+}
+
+//export lcclgo_place_leave
+func lcclgo_place_leave(handle C.lccl_place) C.lccl_status {
+	return export(func() error {
+		place, err := places.get(uint64(handle))
+		if err != nil {
+			return err
+		}
+		if !place.IsCurrent() {
+			return invalidf("the place is not the last that this thread has entered")
+		}
+		place.Leave()
+		_, err = places.remove(uint64(handle))
+		return err
+	})
+}
+
+//export lcclgo_work_pause
+func lcclgo_work_pause(handle C.lccl_work, out *C.lccl_pause) C.lccl_status {
+	return withWork(handle, func(w *processgroup.Work) error {
+		if out == nil {
+			return null("pause")
+		}
+		resume := processgroup.Pause(w)
+		if *out = 0; resume == nil {
+			return work.ErrPending
+		}
+		*out = C.lccl_pause(pauses.add(resume))
+		return nil
+	})
+}
+
+//export lcclgo_pause_end
+func lcclgo_pause_end(handle C.lccl_pause) C.lccl_status {
+	return export(func() error {
+		resume, err := pauses.remove(uint64(handle))
+		if err == nil {
+			resume()
+		}
+		return err
+	})
+}

@@ -1,0 +1,85 @@
+package processgroup
+
+import (
+	"bytes"
+
+	"lccl/backends"
+	"lccl/internal/digest"
+	"lccl/internal/parts"
+	"lccl/internal/scratch"
+)
+
+// copies stand in for buffers that a backend cannot take as they are, as their memory is shared.
+type copies struct {
+	memory []byte
+	// output is the caller's, if memory stands in for that and not for the input.
+	output Buffer
+}
+
+// untangle gives op a copy of an output whose elements may share memory, or else of an input that
+// overlaps the output in any way but in place. It runs when op starts, as earlier operations may write the input.
+func (c *copies) untangle(op *backends.Op, rank, size int) (err error) {
+	switch {
+	case op.Kind == backends.Broadcast && op.Peer == rank: // which writes nothing
+	case op.Out.Aliased():
+		c.output = op.Out
+		if op.Out, err = c.take(op.Out); op.Kind == backends.Broadcast {
+			op.In = op.Out
+		}
+	case op.Kind.IsCollective() && parts.Tangled(op, rank, size):
+		input := op.In
+		if op.In, err = c.take(input); err == nil {
+			input.Load(c.memory, 0)
+		}
+	}
+	return err
+}
+
+func (c *copies) take(like Buffer) (b Buffer, err error) {
+	if c.memory, err = scratch.Take[byte](like.Size()); err != nil {
+		return b, err
+	}
+	return backends.Bytes(c.memory, like.DType())
+}
+
+// errConflict leaves the group usable, as the ranks are still in step.
+var errConflict = invalidf("outputs share memory, but their results differ: give each output memory of its own")
+
+// deliver writes the caller's output, if the backend has written a copy. Elements that share
+// memory are right only if they were given the same value, so it reads them back to see.
+func (c *copies) deliver() error {
+	if c.output.Size() == 0 {
+		return nil
+	}
+	c.output.Store(c.memory, 0)
+	const chunk = 64 << 10
+	stored := make([]byte, min(chunk, len(c.memory)))
+	for at := 0; at < len(c.memory); at += chunk {
+		want := c.memory[at:min(at+chunk, len(c.memory))]
+		if c.output.Load(stored[:len(want)], at); !bytes.Equal(stored[:len(want)], want) {
+			return errConflict
+		}
+	}
+	return nil
+}
+
+func (c *copies) release() {
+	scratch.Release(c.memory)
+	*c = copies{}
+}
+
+// aliasedShape marks an all-reduce on a GPU whose tensors share memory.
+const aliasedShape = 5
+
+// checkAliasOnDevice refuses outputs that share memory, as the host cannot look at their results. An
+// all-reduce in place goes through a copy there, and gives them equal values if they do so on every rank.
+func checkAliasOnDevice(op *backends.Op, rank int) error {
+	switch {
+	case !op.Out.Aliased(), op.Kind == backends.Broadcast && op.Peer == rank:
+	case op.Kind == backends.AllReduce && op.In.Equal(op.Out):
+		op.Shape = digest.Of(op.Shape, aliasedShape)
+	default:
+		return invalidf("outputs on a GPU share memory: give each output memory of its own")
+	}
+	return nil
+}
