@@ -1,11 +1,14 @@
 # ruff: noqa: N999
 """The shim that lccl._shim.load() returns. Its source is in csrc/."""
 
+from collections.abc import Callable
 from datetime import timedelta
-from typing import overload
+from typing import TypeVar, overload
 
 import torch
 from torch._C import _distributed_c10d as c10d
+
+_T = TypeVar("_T")
 
 class Backend(c10d.Backend):
     def perform_nocolor_split(self, device: torch.device, /) -> None: ...
@@ -18,6 +21,16 @@ class Backend(c10d.Backend):
 
 class Store(c10d.Store):
     def __init__(self, url: bytes, timeout: timedelta, /) -> None: ...
+
+class Source:
+    def __init__(self, of: c10d.Work | list[Source], /) -> None: ...
+    @property
+    def ordered(self) -> bool: ...
+    def wait(self) -> None: ...
+
+class Place:
+    def __init__(self, source: Source, /) -> None: ...
+    def run(self, callback: Callable[[_T], object], argument: _T, /) -> object: ...
 
 class Window:
     @overload

@@ -66,6 +66,11 @@ def _create_backend(group: _DistributedBackendOptions, options: object) -> Backe
 
         _C = load()  # noqa: N806
 
+    from lccl import _exit, _futures, _views
+
+    _futures.install()
+    _views.install()
+    _exit.install()
     _skip_torch_flight_recorder()
     if isinstance(options, _C.Backend):
         return options  # lccl.shrink has made it.

@@ -324,13 +324,13 @@ def test_abort_releases_waiters_on_every_rank(job):
 
 
 @on_ranks(3, over=TRANSPORTS)
-def test_destroy_releases_waiters_on_other_threads(job):
+def test_destroy_cancels_receives_on_other_threads(job):
     job.meet("ready")
     if job.rank == 0:
         receiving = dist.irecv(torch.ones(1), 2)
         threading.Timer(0.2, dist.destroy_process_group).start()
         with takes(), pytest.raises(dist.DistBackendError):
-            dist.barrier()
+            dist.recv(torch.ones(1))
         with takes(), pytest.raises(dist.DistBackendError):
             receiving.wait()
     elif job.rank == 1:

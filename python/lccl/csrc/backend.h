@@ -74,7 +74,10 @@ class Backend final : public c10d::Backend {
     Tensors rows = toRows(tensor);
     Request request({"lccl:sparse_all_reduce", OpType::_ALLREDUCE_SPARSE, LCCL_SPARSE_ALL_REDUCE},
                     rows, {}, opts.timeout);
+    std::vector<int64_t> shape = tensor.sizes().vec();
+    shape.push_back(tensor.sparse_dim());
     request.reducing(opts.reduceOp).matrix(sparseHeight(tensor), sparseWidth(tensor));
+    request.counts(shape, {});
     auto store = [tensor](lccl_work work) { storeRows(work, tensor); };
     return Group::awaitUnless(opts.asyncOp, group_.start(request, {tensors}, store));
   }

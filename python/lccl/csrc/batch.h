@@ -46,6 +46,7 @@ class Batch final : public c10d::Work {
     Deadline deadline(timeout);
     for (const auto &part : parts_) {
       part->waitUntil(deadline);
+      deadline.midway = !results_.tensors.empty() && results_.tensors.front().is_cpu();
     }
     synchronize();
     return true;
@@ -106,6 +107,12 @@ class Batch final : public c10d::Work {
 
   // Overrides where torch has it.
   bool hasFutureResult() const { return true; }
+
+  void addTo(Source &source) const {
+    for (const auto &part : parts_) {
+      part->addTo(source);
+    }
+  }
 
  private:
   using Futures = std::vector<FuturePtr>;

@@ -1,6 +1,8 @@
 // The calls of torch's that one request cannot express.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -12,6 +14,28 @@
 
 namespace lccl {
 
+// Whether two tensors may share memory. Strided elements count as covering the gaps between them.
+inline bool mayOverlap(const at::Tensor &one, const at::Tensor &other) {
+  auto start = [](const at::Tensor &t) { return reinterpret_cast<uintptr_t>(t.const_data_ptr()); };
+  auto end = [&](const at::Tensor &t) {
+    return start(t) + at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.itemsize());
+  };
+  return one.numel() != 0 && other.numel() != 0 && start(one) < end(other) &&
+         start(other) < end(one);
+}
+
+// lccl sees the tensors of one dtype at a time, and so cannot tell that two dtypes share memory.
+inline void requireApart(at::TensorList outputs, at::TensorList others) {
+  for (const at::Tensor &output : outputs) {
+    for (const at::Tensor &other : others) {
+      if (output.dtype() != other.dtype() && mayOverlap(output, other)) {
+        fail<c10::ValueError>("a coalesced call's tensors of ", output.scalar_type(), " and ",
+                              other.scalar_type(), " share memory");
+      }
+    }
+  }
+}
+
 // For a broadcast to several tensors of one rank.
 inline Finisher copier(const at::Tensor &source, const std::vector<at::Tensor> &targets) {
   for (const at::Tensor &target : targets) {
@@ -19,6 +43,13 @@ inline Finisher copier(const at::Tensor &source, const std::vector<at::Tensor> &
     requireSameDevice(source.device(), target.device());
     if (target.sizes() != source.sizes() || target.dtype() != source.dtype()) {
       fail<c10::ValueError>("broadcast: the tensors differ in shape or dtype");
+    }
+    for (const at::Tensor &other : targets) {
+      bool same =
+          other.const_data_ptr() == target.const_data_ptr() && other.strides() == target.strides();
+      if (!same && mayOverlap(target, other)) {
+        fail<c10::ValueError>("broadcast: the tensors share some of their memory");
+      }
     }
   }
   return [source, targets](lccl_work) {
@@ -65,6 +96,8 @@ inline c10::intrusive_ptr<c10d::Work> fuse(Group &group, const Operation &operat
   if (dtypes.size() <= 1) {
     return group.submit(op != nullptr ? whole.reducing(*op) : whole, async);
   }
+  requireApart(outputs, inputs);
+  requireApart(outputs, outputs);
   Works parts;
   for (at::ScalarType dtype : dtypes) {
     std::vector<at::Tensor> partInputs = having(dtype, inputs);

@@ -11,6 +11,7 @@
 #include "errors.h"
 #include "interpreter.h"
 #include "lccl.h"
+#include "pause.h"
 #include "torch_store.h"
 
 namespace lccl {
@@ -53,6 +54,7 @@ lccl_group createGroup(const GroupSpec &spec, lccl_status late, const Create &cr
   };
 
   WithoutGil released;
+  Pause::Lift lift;
   lccl_group group = 0;
   lccl_status status = create(&options, &group);
   if (vigil.raised) {

@@ -1,6 +1,7 @@
 // c10d::Work for an operation that is on a side stream.
 #pragma once
 
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -37,12 +38,19 @@ class DeviceWork final : public Part {
   ~DeviceWork() override { status_->keepUntilDone(std::move(memory_)); }
 
   bool isCompleted() override {
-    if (status_->exception()) {
+    WithoutGil released;
+    if (status_->hasFailed()) {
       return true;
     }
+    if (!end_.query()) {
+      return false;
+    }
     // lccl may not have seen yet what the event shows, and only it knows the outcome.
-    WithoutGil released;
-    return end_.query() && status_->endsWithin(kSlice);
+    auto limit = std::chrono::steady_clock::now() + kSlice;
+    while (!status_->isCompleted() && std::chrono::steady_clock::now() < limit) {
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+    return status_->isCompleted();
   }
 
   bool isSuccess() const override { return !exception(); }

@@ -6,6 +6,7 @@
 
 #include <exception>
 #include <string>
+#include <utility>
 
 #include "lccl.h"
 
@@ -17,23 +18,58 @@ template <typename Error, typename... Parts>
   throw Error(c10::str("lccl: ", parts...));
 }
 
-inline std::exception_ptr toException(lccl_status status, const char *message) {
+// Makes the exception of each class as `make(Error(text))` does.
+template <typename Make>
+std::exception_ptr toException(lccl_status status, const char *message, const Make &make) {
   std::string text = message != nullptr ? message : lccl_status_name(status);
   switch (status) {
     case LCCL_OK:
       return nullptr;
     case LCCL_ERROR_INVALID:
-      return std::make_exception_ptr(c10::ValueError(text));
+      return make(c10::ValueError(text));
     case LCCL_ERROR_UNSUPPORTED:
-      return std::make_exception_ptr(c10::NotImplementedError(text));
+      return make(c10::NotImplementedError(text));
     case LCCL_ERROR_STORE:
-      return std::make_exception_ptr(c10::DistStoreError(text));
+      return make(c10::DistStoreError(text));
     case LCCL_ERROR_UNREACHABLE:
-      return std::make_exception_ptr(c10::DistNetworkError(text));
+      return make(c10::DistNetworkError(text));
     default:
-      return std::make_exception_ptr(c10::DistBackendError(text));
+      return make(c10::DistBackendError(text));
   }
 }
+
+inline std::exception_ptr toException(lccl_status status, const char *message) {
+  return toException(status, message, [](auto error) { return std::make_exception_ptr(error); });
+}
+
+// An error that waits in a future. Nothing shows when a future is read, except that
+// torch then asks its error for the message. That is when lccl hears that the program knows.
+template <typename Error>
+class Forwarded final : public Error {
+ public:
+  Forwarded(Error error, lccl_group group, lccl_work work)
+      : Error(std::move(error)), group_(group), work_(work) {}
+
+  const char *what() const noexcept override {
+    acknowledge();
+    return Error::what();
+  }
+
+  const char *what_without_backtrace() const noexcept override {
+    acknowledge();
+    return Error::what_without_backtrace();
+  }
+
+ private:
+  void acknowledge() const {
+    if (lccl_work_wait(work_, 0) == LCCL_ERROR_HANDLE) {
+      lccl_group_check(group_);
+    }
+  }
+
+  const lccl_group group_;
+  const lccl_work work_;
+};
 
 // The exception for a status that this thread has just been given.
 inline std::exception_ptr lastException(lccl_status status) {

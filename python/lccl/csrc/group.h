@@ -14,6 +14,7 @@
 
 #include "batch.h"
 #include "block.h"
+#include "destroy.h"
 #include "device_request.h"
 #include "device_work.h"
 #include "errors.h"
@@ -34,30 +35,19 @@ class Group {
       : handle_(handle), rank_(rank), name_(std::move(name)) {}
   Group(const Group &) = delete;
   Group &operator=(const Group &) = delete;
-  ~Group() { destroy(); }
+  ~Group() {
+    if (!destroyed_.exchange(true)) {
+      destroyUnreferenced(handle_);
+    }
+  }
 
   lccl_group handle() const { return handle_; }
   const std::string &name() const { return name_; }
 
-  void destroy() {
-    if (!destroyed_.exchange(true)) {
-      WithoutGil released;
-      lccl_group_destroy(handle_);
-    }
-  }
-
-  // As destroy(), after the GPUs have finished, which their user has had no need to wait for.
   void shutdown() {
-    auto leave = c10::make_scope_exit([this] { destroy(); });
     dropHeldMessages();
-    if (destroyed_ || !streams_.used()) {
-      return;
-    }
-    try {
-      makeBatch(streams_.lastOperations(), {})->wait();
-      makeBatch(streams_.lastMessages(), {})->wait();
-    } catch (const c10::Error &) {
-      // lccl has logged it, and a group that has failed can still be destroyed.
+    if (!destroyed_.exchange(true)) {
+      destroyForTorch(handle_);
     }
   }
 
@@ -66,7 +56,7 @@ class Group {
   void replace(int rank, const Join &join) {
     WithoutGil released;
     refuseIfDestroyed();
-    lccl_group_destroy(handle_);
+    destroySoon(handle_);
     streams_.forget();
     handle_ = join();
     rank_ = rank;

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <csignal>
 #include <exception>
 #include <future>
 #include <mutex>
@@ -145,6 +146,21 @@ inline void checkSignals() {
     if (PyErr_CheckSignals() != 0) {
       throw pybind11::error_already_set();
     }
+  }
+}
+
+// Throws if Ctrl-C has been pressed and has Python's own handler, which looks at nothing.
+// Other handlers are left for later.
+inline void checkCtrlC() {
+  namespace py = pybind11;
+  py::gil_scoped_acquire gil;
+  // Unlike the module signal, _signal has no Python code, in which those handlers would run.
+  auto signals =
+      py::reinterpret_borrow<py::object>(PyDict_GetItemString(PyImport_GetModuleDict(), "_signal"));
+  if (signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler")) &&
+      PyOS_InterruptOccurred() != 0) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw py::error_already_set();
   }
 }
 

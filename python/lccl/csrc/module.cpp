@@ -12,6 +12,7 @@
 #include "create.h"
 #include "interpreter.h"
 #include "lccl.h"
+#include "place.h"
 #include "split.h"
 #include "window_bindings.h"
 
@@ -32,6 +33,16 @@ c10::intrusive_ptr<Backend> createBackend(const Backend::StorePtr &store, int ra
   };
   lccl_group group = later ? 0 : meetInStore(store, rank, size, spec, watch);
   return c10::make_intrusive<Backend>(group, rank, size, spec, store);
+}
+
+Source sourceOf(const c10::intrusive_ptr<c10d::Work> &work) {
+  Source source;
+  if (const auto *part = dynamic_cast<const Part *>(work.get())) {
+    part->addTo(source);
+  } else if (const auto *batch = dynamic_cast<const Batch *>(work.get())) {
+    batch->addTo(source);
+  }
+  return source;
 }
 
 }  // namespace
@@ -66,6 +77,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
       }));
 
   lccl::bindWindows(m);
+
+  py::class_<lccl::Source>(m, "Source")
+      .def(py::init(&lccl::sourceOf))
+      .def(py::init<const std::vector<const lccl::Source *> &>())
+      .def_property_readonly("ordered", &lccl::Source::ordered)
+      .def("wait", &lccl::Source::wait);
+
+  py::class_<lccl::Place>(m, "Place")
+      .def(py::init<const lccl::Source &>())
+      .def("run", &lccl::Place::run);
 
   m.def("create_backend", &lccl::createBackend, py::arg("store"), py::arg("rank"), py::arg("size"),
         py::arg("timeout"), py::arg("name"), py::arg("global_ranks"), py::arg("world") = nullptr,

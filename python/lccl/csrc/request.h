@@ -24,6 +24,9 @@ struct Operation {
   lccl_form form = LCCL_SINGLE;
 
   bool isMessage() const { return kind == LCCL_SEND || kind == LCCL_RECV; }
+  bool isCollective() const {
+    return kind < LCCL_SEND || kind == LCCL_MONITORED_BARRIER || kind == LCCL_PERMUTE;
+  }
 };
 
 // A change to a window's signal, or the value that one is awaited to reach.

@@ -45,19 +45,26 @@ class Streams {
   // A stream runs in order, and a failure is final, so its last operation speaks for all.
   void note(c10::Stream stream, const Operation &operation, c10::intrusive_ptr<Work> work) {
     use(stream.device());
-    std::lock_guard lock(mutex_);
-    (operation.isMessage() ? lastMessages_ : lastOthers_)[stream].swap(work);
+    if (!operation.isMessage()) {
+      std::lock_guard lock(mutex_);
+      last_[stream].swap(work);
+    }
   }
 
   // When these have ended, so has all but the messages outside batches.
-  Works lastOperations() const { return listOf(lastOthers_); }
-  Works lastMessages() const { return listOf(lastMessages_); }
+  Works lastOperations() const {
+    Works works;
+    std::lock_guard lock(mutex_);
+    for (const auto &[stream, work] : last_) {
+      works.push_back(work);
+    }
+    return works;
+  }
 
   void forget() {
-    Last messages, others;
+    Last dropped;
     std::lock_guard lock(mutex_);
-    messages.swap(lastMessages_);
-    others.swap(lastOthers_);
+    dropped.swap(last_);
   }
 
   // Waits for the current stream of each device in use. Unlike synchronize(), it can be stopped.
@@ -101,22 +108,12 @@ class Streams {
     return request.operation.kind == LCCL_WAIT_SIGNAL ? kSignals : kCollectives;
   }
 
-  Works listOf(const Last &last) const {
-    Works works;
-    std::lock_guard lock(mutex_);
-    for (const auto &[stream, work] : last) {
-      works.push_back(work);
-    }
-    return works;
-  }
-
   std::atomic<bool> used_{false};
   mutable std::mutex mutex_;
   std::set<c10::DeviceIndex> devices_;
   // By device and lane.
   std::map<std::pair<c10::DeviceIndex, int>, Side> side_;
-  Last lastMessages_;
-  Last lastOthers_;
+  Last last_;
 };
 
 }  // namespace lccl

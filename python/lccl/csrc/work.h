@@ -17,6 +17,8 @@
 #include "hook.h"
 #include "interpreter.h"
 #include "lccl.h"
+#include "pause.h"
+#include "place.h"
 #include "request.h"
 
 namespace lccl {
@@ -88,6 +90,9 @@ class Deadline {
 
   bool limited() const { return timeout_ > kNoTimeout; }
 
+  // Set once the call that is waited for has written some of its outputs, in an earlier operation.
+  bool midway = false;
+
   // How long to wait next. Throws once the time is up.
   milliseconds nextSlice(const char *title) const {
     if (!limited()) {
@@ -116,6 +121,9 @@ class Part : public c10d::Work {
 
   // Completes when the operation has ended, which on a GPU is later than getFuture() does.
   virtual FuturePtr outcome() { return getFuture(); }
+
+  // Adds the operation that getFuture() follows, if that can be pending.
+  virtual void addTo(Source & /*source*/) const {}
 };
 
 // A callback costs a switch of threads, so a Work asks for one only when something must happen as
@@ -129,6 +137,7 @@ class Work final : public Part {
       : Part(rank, operation.type, shown ? operation.title : nullptr, shown),
         group_(group),
         title_(operation.title),
+        ordered_(operation.isCollective()),
         results_(std::move(results)),
         memory_(std::move(memory)) {}
 
@@ -155,12 +164,31 @@ class Work final : public Part {
     }
   }
 
-  bool isCompleted() override { return endsWithin(milliseconds(0)); }
+  // It does not ask lccl for the outcome, which would count as the program having learnt of it.
+  bool isCompleted() override {
+    if (settled_ || completer_ == std::this_thread::get_id()) {
+      return true;
+    }
+    if (info().end_ns == 0) {
+      return false;
+    }
+    std::lock_guard lock(mutex_);
+    return !observed_ || settled_;
+  }
 
-  bool isSuccess() const override { return !exception(); }
+  // As quiet as isCompleted(). Only an operation that has succeeded has a duration.
+  bool hasFailed() { return isCompleted() && info().duration_ns == 0; }
+
+  bool isSuccess() const override {
+    if (!exception()) {
+      return true;
+    }
+    lccl_work_wait(handle_, 0);  // A callback may have fetched the error, unknown to the program.
+    return false;
+  }
 
   std::exception_ptr exception() const override {
-    const_cast<Work *>(this)->isCompleted();
+    fetchOutcome();
     std::lock_guard lock(mutex_);
     return exception_;
   }
@@ -173,8 +201,9 @@ class Work final : public Part {
 
   void waitUntil(const Deadline &deadline) override {
     WithoutGil released;
+    Pause::Lift lift;
     while (!endsWithin(deadline.nextSlice(title_))) {
-      checkSignals();
+      serveSignals(deadline.midway);
     }
     if (exception_) {
       std::rethrow_exception(exception_);
@@ -222,6 +251,8 @@ class Work final : public Part {
   // Overrides where torch has it.
   bool hasFutureResult() const { return true; }
 
+  void addTo(Source &source) const override { source.add(ordered_ ? group_ : 0, handle_); }
+
   void endSpan() {
     if (auto end = std::exchange(recordFunctionEndCallback_, nullptr)) {
       end();
@@ -255,8 +286,11 @@ class Work final : public Part {
   }
 
   void keepUntilDone(Memory memory) const {
-    if (!memory.empty() && !settled_ && lccl_work_wait(handle_, 0) == LCCL_PENDING) {
-      lccl_work_on_done(handle_, &releaseOrphan, new Orphan{group_, std::move(memory)});
+    lccl_work_info info{};
+    info.size = sizeof info;
+    if (!memory.empty() && !settled_ && lccl_work_get_info(handle_, &info) == LCCL_OK &&
+        info.end_ns == 0) {
+      lccl_work_forward(handle_, &releaseOrphan, new Orphan{group_, std::move(memory)});
     }
   }
 
@@ -275,19 +309,57 @@ class Work final : public Part {
   static void onDone(void *context, lccl_status status, const char *message) {
     auto *work = static_cast<Work *>(context);
     ExitGate::instance().admit(work->group_, [=] {
-      c10::intrusive_ptr<Work>::reclaim(work)->complete(toException(status, message));
+      auto forward = [work](auto error) {
+        return std::make_exception_ptr(Forwarded(error, work->group_, work->handle_));
+      };
+      c10::intrusive_ptr<Work>::reclaim(work)->complete(toException(status, message, forward));
     });
   }
 
   void observe() {
     auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
     WithoutGil released;
-    check(lccl_work_on_done(handle_, &onDone, this));
+    check(lccl_work_forward(handle_, &onDone, this));
     self.release();  // The callback owns it, and our caller holds another.
   }
 
-  // Runs the future's callbacks on lccl's thread, which is how lccl knows to put the collectives
-  // that they start ahead of its queue.
+  // Runs Python's signal handlers, unless they could see the outputs half written.
+  void serveSignals(bool midway) {
+    if (!handlesSignals()) {
+      return;
+    }
+    if (isWritten()) {
+      checkSignals();
+      return;
+    }
+    // Once the operation has ended, a finisher may be writing.
+    if (Pause pause(handle_); !midway && pause && !(finisher_ && info().end_ns != 0)) {
+      checkSignals();
+    } else {
+      checkCtrlC();
+    }
+  }
+
+  bool isWritten() const {
+    std::lock_guard lock(mutex_);
+    return completed_;
+  }
+
+  void fetchOutcome() const {
+    if (auto *self = const_cast<Work *>(this); self->isCompleted()) {
+      self->endsWithin(kSlice);
+    }
+  }
+
+  lccl_work_info info() const {
+    lccl_work_info info{};
+    info.size = sizeof info;
+    check(lccl_work_get_info(handle_, &info));
+    return info;
+  }
+
+  // Runs the future's callbacks on lccl's thread, which is how lccl knows where in its order to
+  // put the collectives that they start.
   void complete(std::exception_ptr error) {
     if (!error && finisher_) {
       try {
@@ -319,7 +391,7 @@ class Work final : public Part {
 
   // Does not wait for the callbacks, which may be the ones that woke the caller.
   void requireSuccess(const char *wanted) const {
-    const_cast<Work *>(this)->isCompleted();
+    fetchOutcome();
     std::lock_guard lock(mutex_);
     if (!completed_) {
       fail<c10::Error>(title_, " has no ", wanted, " yet: call wait() first");
@@ -331,14 +403,12 @@ class Work final : public Part {
 
   lccl_work_info finalInfo(const char *wanted) const {
     requireSuccess(wanted);
-    lccl_work_info info{};
-    info.size = sizeof info;
-    check(lccl_work_get_info(handle_, &info));
-    return info;
+    return info();
   }
 
   const lccl_group group_;
   const char *const title_;
+  const bool ordered_;
   const Results results_;
   Memory memory_;
   lccl_work handle_ = 0;
