@@ -172,7 +172,7 @@ func (g *Group) joinAt(ctx context.Context, url string) (err error) {
 	if url == "" {
 		client, err = store.OpenFromEnv(ctx, g.getenv, g.rank)
 	} else {
-		client, err = store.Open(ctx, url, g.rank)
+		client, err = store.OpenWithEnv(ctx, url, g.getenv, g.rank)
 	}
 	if err != nil {
 		return storeError(err)
@@ -188,8 +188,8 @@ func (g *Group) join(ctx context.Context, s store.Store) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, g.Timeout())
 	defer cancel()
-	s = store.WithPrefix("lccl/"+strconv.Quote(g.name)+"/", s)
-	incarnations, id, err := clique.Meet(ctx, s, g.backend, g.rank, g.size, g.globalRanks...)
+	s = store.ForMeeting("lccl/"+strconv.Quote(g.name)+"/", s)
+	incarnations, id, err := g.meet(ctx, s)
 	if err != nil {
 		return storeError(err)
 	}

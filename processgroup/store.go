@@ -54,6 +54,7 @@ const (
 	addToKey
 	compareAndSetKey
 	deleteKey
+	appendToKey
 )
 
 // A parcel is a call, or the answer to one.
@@ -135,6 +136,8 @@ func carryOut(table store.Store, call parcel) (answer parcel) {
 	switch ctx := context.Background(); call.Verb {
 	case setKey:
 		err = table.Set(ctx, call.Key, call.Value)
+	case appendToKey:
+		err = store.Append(ctx, table, call.Key, call.Value)
 	case addToKey:
 		answer.Number, err = table.Add(ctx, call.Key, call.Number)
 	case compareAndSetKey:
@@ -204,6 +207,11 @@ func (s *groupStore) await(ctx context.Context, p parcel) (answer parcel, err er
 
 func (s *groupStore) Set(ctx context.Context, key string, value []byte) error {
 	_, err := s.call(ctx, parcel{Verb: setKey, Key: key, Value: bytes.Clone(value)})
+	return err
+}
+
+func (s *groupStore) Append(ctx context.Context, key string, value []byte) error {
+	_, err := s.call(ctx, parcel{Verb: appendToKey, Key: key, Value: bytes.Clone(value)})
 	return err
 }
 

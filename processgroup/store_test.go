@@ -21,6 +21,9 @@ func (w world) newStores(t *testing.T) []store.Client {
 	return stores
 }
 
+// The conformance suite skips its tests of Append for a store that lacks it.
+var _ store.Appender = (*groupStore)(nil)
+
 func TestAGroupsStoreConforms(t *testing.T) {
 	storetest.Run(t, func(t *testing.T) func() store.Store {
 		stores, opened := newWorld(t, 3).newStores(t), 0

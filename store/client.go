@@ -30,6 +30,8 @@ type client struct {
 	name   string // begins each error, so it holds no password
 	driver driver
 
+	meetingPrefix, meetingAdvice string // empty in a store that belongs to one job
+
 	open      context.Context // ends at Close
 	markClose context.CancelFunc
 	calls     sync.RWMutex // each call holds it for reading
@@ -55,6 +57,11 @@ func (c *client) Close() error { return c.closeOnce() }
 
 func (c *client) Set(ctx context.Context, key string, value []byte) error {
 	_, err := c.call(ctx, request{op: opSet, key: key, value: value})
+	return err
+}
+
+func (c *client) Append(ctx context.Context, key string, value []byte) error {
+	_, err := c.call(ctx, request{op: opAppend, key: key, value: value})
 	return err
 }
 

@@ -124,10 +124,20 @@ func (p pool[C]) with(ctx context.Context, use func(C) error) error {
 	return nil
 }
 
+// dropIdle hangs up the connections that are not in use.
+func (p pool[C]) dropIdle() {
+	for {
+		select {
+		case conn := <-p.idle:
+			conn.hangUp()
+		default:
+			return
+		}
+	}
+}
+
 // close must not run beside with.
 func (p pool[C]) close() error {
-	for len(p.idle) > 0 {
-		(<-p.idle).hangUp()
-	}
+	p.dropIdle()
 	return nil
 }

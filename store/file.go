@@ -7,16 +7,12 @@ import (
 	"math/rand/v2"
 	"os"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"lccl/internal/descriptors"
 	"lccl/internal/poll"
 )
-
-// keyLifetime is how long a store that outlives its jobs keeps a key after its last write.
-const keyLifetime = 7 * 24 * time.Hour
 
 type fileLocation string
 

@@ -102,7 +102,7 @@ func (l *fileLog) compact(file logFile, now time.Time) error {
 	var data []byte
 	live := map[string]record{}
 	for key, r := range l.records {
-		if r.writtenAt > now.Add(-keyLifetime).Unix() {
+		if !isMeetingKey(key) || r.writtenAt > now.Add(-meetingLifetime).Unix() {
 			data, live[key] = r.appendTo(data), r
 		}
 	}

@@ -112,8 +112,16 @@ func TestFileLockOfAFrozenWriterDoesNotOutlastTheDeadline(t *testing.T) {
 
 func TestFileStaysSmall(t *testing.T) {
 	path := fileWith(t, golden(t)) // whose keys are years old
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	require.NoError(t, err)
+	var log fileLog
+	require.NoError(t, log.catchUp(file))
+	stale := record{"lccl-meeting/stale", entry{exists: true}, time.Now().AddDate(0, 0, -8).Unix()}
+	require.NoError(t, log.commit(file, log.header.generation, log.header.start, log.header.end, stale.appendTo(nil)))
+	require.NoError(t, file.Close())
 	reader := mustOpen(t, "file://"+path, 0)
-	mustSet(t, reader, "recent", "kept")
+	requireValue(t, reader, stale.key, "")
+	mustSet(t, reader, "lccl-meeting/recent", "kept")
 	for run := range 100 {
 		value := strings.Repeat(strconv.Itoa(run%10), 40<<10)
 		mustSet(t, mustOpen(t, "file://"+path, 0), "key", value)
@@ -122,8 +130,9 @@ func TestFileStaysSmall(t *testing.T) {
 		}
 		require.Less(t, len(readFile(t, path)), 400<<10)
 	}
-	requireValue(t, reader, "recent", "kept")
-	requireAbsent(t, reader, "greeting")
+	requireValue(t, reader, "lccl-meeting/recent", "kept")
+	requireValue(t, reader, "greeting", "hello")
+	requireAbsent(t, reader, stale.key)
 }
 
 // A dyingFile is a real file whose writer stops for good after some writes, half-way through the last if it is data.

@@ -21,15 +21,23 @@ var ErrLocation = errors.New("cannot tell where the store is")
 // Open opens the store that url names: file:///path, tcp://host:port,
 // redis://host:port/db or rediss://host:port/db. With tcp, rank 0 runs the
 // server and the others wait for it. ctx limits only the opening.
+//
+// The environment says which job this process belongs to (see [ForMeeting]), and
+// may give Redis's password and the CAs to trust.
 func Open(ctx context.Context, url string, rank int) (Client, error) {
+	return OpenWithEnv(ctx, url, os.Getenv, rank)
+}
+
+// OpenWithEnv is [Open] with the environment that getenv reads.
+func OpenWithEnv(ctx context.Context, url string, getenv func(string) string, rank int) (Client, error) {
 	if err := checkRank(rank); err != nil {
 		return nil, err
 	}
-	place, err := parseURL(url, rank)
+	place, err := parseURL(url, getenv, rank)
 	if err != nil {
 		return nil, fmt.Errorf("%w: store URL: %w", ErrLocation, err)
 	}
-	return open(ctx, place)
+	return open(ctx, place, getenv)
 }
 
 // OpenFromEnv opens the store at MASTER_ADDR and MASTER_PORT. That is torchrun's
@@ -46,7 +54,7 @@ func OpenFromEnv(ctx context.Context, getenv func(string) string, rank int) (Cli
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrLocation, err)
 	}
-	return open(ctx, place)
+	return open(ctx, place, getenv)
 }
 
 // A location says where a store is.
@@ -56,7 +64,7 @@ type location interface {
 	open(ctx context.Context) (driver, error)
 }
 
-func open(ctx context.Context, place location) (Client, error) {
+func open(ctx context.Context, place location, getenv func(string) string) (Client, error) {
 	d, err := place.open(ctx)
 	if err != nil {
 		if ctx.Err() != nil {
@@ -64,7 +72,18 @@ func open(ctx context.Context, place location) (Client, error) {
 		}
 		return nil, fmt.Errorf("%s: %w", place.name(), err)
 	}
-	return newClient(place.name(), d), nil
+	c := newClient(place.name(), d)
+	switch place := place.(type) {
+	case tcpLocation: // its ranks have one master, however they spell it
+		c.meetAs(jobByName(getenv))
+	case fileLocation:
+		c.meetAs(jobByNameAndMaster(ctx, getenv))
+	case *redisLocation:
+		if c.meetingPrefix = meetingPrefix; place.namespace == "" { // a namespace names the job
+			c.meetAs(jobByNameAndMaster(ctx, getenv))
+		}
+	}
+	return c, nil
 }
 
 func checkRank(rank int) error {
@@ -75,7 +94,7 @@ func checkRank(rank int) error {
 }
 
 // parseURL's errors quote nothing after the scheme: in a malformed URL, any part may be a password.
-func parseURL(text string, rank int) (location, error) {
+func parseURL(text string, getenv func(string) string, rank int) (location, error) {
 	text = strings.TrimSpace(text)
 	if !strings.Contains(text, ":/") {
 		return nil, errors.New("it does not start with a scheme; " + urlForms)
@@ -97,7 +116,7 @@ func parseURL(text string, rank int) (location, error) {
 	case "tcp":
 		return parseTCPURL(u, rank)
 	case "redis", "rediss":
-		return parseRedisURL(u)
+		return parseRedisURL(u, getenv)
 	}
 	return nil, fmt.Errorf("unknown scheme %q; %s", u.Scheme, urlForms)
 }
@@ -162,8 +181,8 @@ func parseEnv(getenv func(string) string, rank int) (location, error) {
 		return nil, fmt.Errorf("MASTER_PORT is %q, but must be a number from 1 to 65535", portText)
 	}
 	address := net.JoinHostPort(host, port)
-	if getenv("TORCHELASTIC_USE_AGENT_STORE") == "True" {
-		return torchLocation{address, getenv("TORCHELASTIC_RUN_ID")}, nil
+	if strings.TrimSpace(getenv("TORCHELASTIC_USE_AGENT_STORE")) == "True" {
+		return torchLocation{address, strings.TrimSpace(getenv("TORCHELASTIC_RUN_ID"))}, nil
 	}
 	return tcpLocation{address, rank}, nil
 }

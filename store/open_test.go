@@ -19,9 +19,6 @@ import (
 func TestURLSpellings(t *testing.T) {
 	redisAt := func(l redisLocation) location {
 		l.patience = 30 * time.Second
-		if l.lifetime == 0 {
-			l.lifetime = 7 * 24 * time.Hour
-		}
 		return &l
 	}
 	for url, want := range map[string]location{
@@ -43,7 +40,7 @@ func TestURLSpellings(t *testing.T) {
 		"redis://h?expire=1h":         redisAt(redisLocation{address: "h:6379", lifetime: time.Hour}),
 		"redis://h/0?namespace=a%20b": redisAt(redisLocation{address: "h:6379", namespace: "a b"}),
 	} {
-		got, err := parseURL(url, 3)
+		got, err := parseURL(url, environment(""), 3)
 		if assert.NoError(t, err, url) {
 			assert.Equal(t, want, got, url)
 		}
@@ -91,7 +88,7 @@ func TestBadURLsNameTheCauseAndNoPassword(t *testing.T) {
 		"redis://host?cacert=/ca.pem":    "needs rediss://",
 		"rediss://host?cacert=/dev/null": "no PEM certificate",
 	} {
-		_, err := parseURL(url, 0)
+		_, err := parseURL(url, environment(""), 0)
 		if assert.ErrorContains(t, err, want, url) {
 			assert.NotContains(t, err.Error(), "secret", url)
 		}
@@ -208,7 +205,7 @@ func FuzzURL(f *testing.F) {
 		if strings.Contains(strings.ToLower(url), "rediss") {
 			t.Skip("cacert would read a file")
 		}
-		switch place, _ := parseURL(url, 0); place := place.(type) {
+		switch place, _ := parseURL(url, environment(""), 0); place := place.(type) {
 		case fileLocation:
 			assert.True(t, strings.HasPrefix(string(place), "/"))
 		case *redisLocation:

@@ -14,6 +14,10 @@ func (p prefixed) Set(ctx context.Context, key string, value []byte) error {
 	return p.store.Set(ctx, p.prefix+key, value)
 }
 
+func (p prefixed) Append(ctx context.Context, key string, value []byte) error {
+	return Append(ctx, p.store, p.prefix+key, value)
+}
+
 func (p prefixed) Get(ctx context.Context, key string) ([]byte, error) {
 	return p.store.Get(ctx, p.prefix+key)
 }

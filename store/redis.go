@@ -1,20 +1,27 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	_ "embed"
 	"errors"
 	"fmt"
 	"net/url"
+	"os"
 	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 )
 
-// receiptLifetime is how long Redis remembers a write. A write is repeated only during the first half of it.
-const receiptLifetime = 10 * time.Minute
+const (
+	// receiptLifetime is how long Redis remembers a write.
+	receiptLifetime = 10 * time.Minute
+	// A write starts only with a receipt that is younger than receiptMargin, and is
+	// repeated for no longer than that, so the receipt does not expire meanwhile.
+	receiptMargin = receiptLifetime * 2 / 5
+)
 
 //go:embed redis_write.lua
 var writeSource string
@@ -23,14 +30,16 @@ var (
 	writeScript = redis.NewScript(writeSource)
 
 	errForeignKey = errors.New("the Redis key holds something that lccl did not write")
+	errNoReceipt  = errors.New("the connection broke and the server has lost or evicted keys, " +
+		"so the write may or may not have happened")
 )
 
 // A redisDriver keeps each value as the only entry of a stream. A blocking read
 // from a stream's beginning is then exactly Get, and has no wake-up to miss.
 type redisDriver struct {
 	pool[redisConn]
-	prefix             string
-	lifetime, patience time.Duration
+	place  *redisLocation
+	prefix string
 
 	mu      sync.Mutex
 	writers []*redisWriter // those not in use
@@ -40,14 +49,14 @@ type redisDriver struct {
 type redisWriter struct {
 	receipt string
 	writes  int64
+	renewed time.Time // when the last write that Redis confirmed was first sent
 }
 
 func (l *redisLocation) open(ctx context.Context) (driver, error) {
 	d := &redisDriver{
-		pool:     newPool(l.connect),
-		prefix:   "lccl:1:" + url.QueryEscape(l.namespace) + ":",
-		lifetime: l.lifetime,
-		patience: l.patience,
+		pool:   newPool(l.connect),
+		prefix: "lccl:1:" + url.QueryEscape(l.namespace) + ":",
+		place:  l,
 	}
 	return d, d.persist(ctx, func(context.Context, *redis.Client) error { return nil })
 }
@@ -57,7 +66,7 @@ func (d *redisDriver) do(ctx context.Context, r request) (e entry, err error) {
 	switch r.op {
 	case opGet, opWait:
 		err = d.persist(ctx, func(ctx context.Context, client *redis.Client) (err error) {
-			e, err = awaitStream(ctx, client, key)
+			e, err = awaitStream(ctx, client, key, d.place.silence()/2)
 			return err
 		})
 	case opCheck:
@@ -74,19 +83,40 @@ func (d *redisDriver) do(ctx context.Context, r request) (e entry, err error) {
 
 // persist runs commands, again on a new connection whenever one is lost, until Redis has been away for too long.
 func (d *redisDriver) persist(ctx context.Context, commands func(context.Context, *redis.Client) error) error {
-	lastSeen := time.Now()
-	return retry(ctx, func(err error) bool {
-		return isTransient(err) && time.Since(lastSeen) < d.patience
+	giveUpAt := time.Now().Add(d.place.patience)
+	var lost error // the last failure that was not giveUpAt's doing
+	err := retry(ctx, func(err error) bool {
+		if !isTransient(err) || !time.Now().Before(giveUpAt) {
+			return false
+		}
+		lost = err
+		d.dropIdle() // they have probably gone too, and finding that out could take long for each
+		return true
 	}, func() error {
-		return d.with(ctx, func(conn redisConn) error {
-			defer func() { lastSeen = time.Now() }()
-			return conn.run(ctx, func(ctx context.Context) error { return commands(ctx, conn.client) })
+		connecting, cancel := context.WithDeadline(ctx, giveUpAt)
+		defer cancel()
+		return d.with(connecting, func(conn redisConn) error {
+			err := conn.run(ctx, func(ctx context.Context) error { return commands(ctx, conn.client) })
+			if giveUpAt = time.Now().Add(d.place.patience); errors.Is(err, os.ErrDeadlineExceeded) {
+				giveUpAt = giveUpAt.Add(-d.place.silence())
+			}
+			return err
 		})
 	})
+	if err != nil && ctx.Err() == nil && !time.Now().Before(giveUpAt) {
+		return fmt.Errorf("the server has been unavailable for %v: %w", d.place.patience, cmp.Or(lost, err))
+	}
+	return err
 }
 
-func awaitStream(ctx context.Context, client *redis.Client, key string) (entry, error) {
-	streams, err := client.XRead(ctx, &redis.XReadArgs{Streams: []string{key, "0"}, Count: 1, Block: 0}).Result()
+// awaitStream blocks in the server for one interval at a time. In an endless
+// block, a server that has stopped would look like a key that has not come.
+func awaitStream(ctx context.Context, client *redis.Client, key string, interval time.Duration) (entry, error) {
+	read := &redis.XReadArgs{Streams: []string{key, "0"}, Count: 1, Block: interval}
+	streams, err := client.XRead(ctx, read).Result()
+	for errors.Is(err, redis.Nil) {
+		streams, err = client.XRead(ctx, read).Result()
+	}
 	if err != nil {
 		return entry{}, err
 	}
@@ -103,33 +133,59 @@ func awaitStream(ctx context.Context, client *redis.Client, key string) (entry, 
 func (d *redisDriver) write(ctx context.Context, key string, r request) (entry, error) {
 	w := d.takeWriter()
 	defer d.returnWriter(w)
-	w.writes++
-	args := []any{w.writes, receiptLifetime.Milliseconds(), d.lifetime.Milliseconds()}
+	if time.Since(w.renewed) > receiptMargin {
+		if _, err := d.runScript(ctx, w, key, 0, "begin"); err != nil { // writes only the receipt
+			return entry{}, err
+		}
+	}
+	// A server that is short of memory evicts keys that expire, so a user's do not unless asked to.
+	lifetime := d.place.lifetime
+	if isMeetingKey(r.key) {
+		lifetime = cmp.Or(lifetime, meetingLifetime)
+	}
 	switch r.op {
 	case opSet:
-		args = append(args, "set", r.value)
+		return d.runScript(ctx, w, key, lifetime, "set", r.value)
+	case opAppend:
+		return d.runScript(ctx, w, key, lifetime, "append", r.value, MaxValueSize)
 	case opAdd:
-		args = append(args, "add", r.delta)
+		return d.runScript(ctx, w, key, lifetime, "add", r.delta)
 	case opCompareAndSet:
-		args = append(args, "compare", r.value, r.expected)
+		return d.runScript(ctx, w, key, lifetime, "compare", r.value, r.expected)
 	default:
-		args = append(args, "delete")
+		return d.runScript(ctx, w, key, lifetime, "delete")
 	}
+}
 
+// runScript makes w's next write. A lifetime of 0 is for ever.
+func (d *redisDriver) runScript(
+	ctx context.Context, w *redisWriter, key string, lifetime time.Duration, operation ...any,
+) (entry, error) {
+	w.writes++
 	var outcome []string
-	start := time.Now()
+	start, repeated := time.Now(), false
 	err := d.persist(ctx, func(ctx context.Context, client *redis.Client) (err error) {
-		if time.Since(start) > receiptLifetime/2 {
-			return fmt.Errorf("the server has not confirmed the write in %v", receiptLifetime/2)
+		if time.Since(start) > receiptMargin {
+			return fmt.Errorf("the server has not confirmed the write in %v", receiptMargin)
 		}
+		args := append([]any{repeated, w.writes, receiptLifetime.Milliseconds(), lifetime.Milliseconds()}, operation...)
+		repeated = true
 		outcome, err = writeScript.Run(ctx, client, []string{key, w.receipt}, args...).StringSlice()
 		return err
 	})
+	if err == nil {
+		w.renewed = start
+	}
 	switch {
 	case err != nil:
 		return entry{}, err
 	case len(outcome) != 2 || len(outcome[1]) > MaxValueSize:
 		return entry{}, errForeignKey
+	case outcome[0] == "unknown":
+		w.renewed = time.Time{}
+		return entry{}, errNoReceipt
+	case outcome[0] == "too large":
+		return entry{}, errTooLarge
 	case outcome[0] == "overflow":
 		return entry{}, errOverflow
 	case outcome[0] == "not a number":

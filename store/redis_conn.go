@@ -7,22 +7,22 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/url"
-	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/maintnotifications"
-
-	"lccl/internal/descriptors"
 )
 
-// redisPatience is how long Redis may be unreachable, or take over a command that does not block.
+// redisPatience is how long Redis may be unreachable or silent before a call fails.
 const redisPatience = 30 * time.Second
+
+// passwordVariable has the password for a URL that has none.
+const passwordVariable = "LCCL_REDIS_PASSWORD"
 
 type redisLocation struct {
 	address            string
@@ -30,13 +30,16 @@ type redisLocation struct {
 	database           int
 	tls                *tls.Config // nil for plain TCP
 	namespace          string
-	lifetime           time.Duration
+	lifetime           time.Duration // 0 unless the user asks for keys to expire
 	patience           time.Duration
 }
 
 func (l *redisLocation) name() string { return "Redis store at " + l.address }
 
-func parseRedisURL(u *url.URL) (location, error) {
+// silence is how long a connection may be silent before it is replaced. That leaves time to try others.
+func (l *redisLocation) silence() time.Duration { return l.patience / 3 }
+
+func parseRedisURL(u *url.URL, getenv func(string) string) (location, error) {
 	// An unescaped / or ? in a password makes the text before it look like a host.
 	if strings.Contains(u.EscapedPath()+u.RawQuery, "@") {
 		return nil, errors.New("it has an @ after the host; percent-encode passwords and options")
@@ -49,11 +52,11 @@ func parseRedisURL(u *url.URL) (location, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the path must be a database number: %s://host:port/0", u.Scheme)
 	}
-	l := &redisLocation{address: address, database: int(database), lifetime: keyLifetime, patience: redisPatience}
-	if password, ok := u.User.Password(); ok {
-		l.username, l.password = u.User.Username(), password
-	} else {
-		l.password = u.User.Username() // as redis-cli reads redis://password@host
+	l := &redisLocation{address: address, database: int(database), patience: redisPatience}
+	password, hasColon := u.User.Password()
+	l.username, l.password = u.User.Username(), cmp.Or(password, strings.TrimSpace(getenv(passwordVariable)))
+	if !hasColon && l.password == "" {
+		l.username, l.password = "", l.username // as redis-cli reads redis://password@host
 	}
 	if u.Scheme == "rediss" {
 		l.tls = &tls.Config{ServerName: u.Hostname(), MinVersion: tls.VersionTLS12}
@@ -70,7 +73,10 @@ func parseRedisURL(u *url.URL) (location, error) {
 			return nil, err
 		}
 	}
-	return l, nil
+	if l.tls != nil && l.tls.RootCAs == nil {
+		l.tls.RootCAs, err = trustedCertificates(getenv)
+	}
+	return l, err
 }
 
 func (l *redisLocation) setOption(name, value string) (err error) {
@@ -85,7 +91,8 @@ func (l *redisLocation) setOption(name, value string) (err error) {
 		if l.tls == nil {
 			return errors.New("cacert needs rediss://")
 		}
-		if l.tls.RootCAs, err = readCertificates(value); err != nil {
+		l.tls.RootCAs = x509.NewCertPool()
+		if err := addCertificates(l.tls.RootCAs, value); err != nil {
 			return fmt.Errorf("cacert: %w", err)
 		}
 	default:
@@ -94,22 +101,31 @@ func (l *redisLocation) setOption(name, value string) (err error) {
 	return nil
 }
 
-func readCertificates(path string) (*x509.CertPool, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
+// A timedSocket fails a read or a write that makes no progress for its limit. A
+// deadline for a whole command would instead cut off a large value on a slow link.
+type timedSocket struct {
+	*socket
+	limit time.Duration
+}
+
+func (s timedSocket) Read(data []byte) (int, error) {
+	if err := s.SetReadDeadline(time.Now().Add(s.limit)); err != nil {
+		return 0, err
 	}
-	descriptors.OpenedConn(file)
-	pem, err := io.ReadAll(io.LimitReader(file, MaxValueSize))
-	descriptors.ClosingConn(file)
-	if err := errors.Join(err, file.Close()); err != nil {
-		return nil, err
+	return s.socket.Read(data)
+}
+
+func (s timedSocket) Write(data []byte) (written int, err error) {
+	for chunk := range slices.Chunk(data, 64<<10) {
+		if err := s.SetWriteDeadline(time.Now().Add(s.limit)); err != nil {
+			return written, err
+		}
+		n, err := s.socket.Write(chunk)
+		if written += n; err != nil {
+			return written, err
+		}
 	}
-	roots := x509.NewCertPool()
-	if !roots.AppendCertsFromPEM(pem) {
-		return nil, fmt.Errorf("%q holds no PEM certificate", path)
-	}
-	return roots, nil
+	return written, nil
 }
 
 // A redisConn is a go-redis client that is tied to one socket of ours. Left to
@@ -125,7 +141,7 @@ func (l *redisLocation) connect(ctx context.Context) (redisConn, error) {
 	if err != nil {
 		return redisConn{}, err
 	}
-	stream, err := l.secure(ctx, s)
+	stream, err := l.secure(ctx, timedSocket{s, l.silence()})
 	if err != nil {
 		s.hangUp()
 		return redisConn{}, err
@@ -135,7 +151,7 @@ func (l *redisLocation) connect(ctx context.Context) (redisConn, error) {
 		// go-redis dials again only after closing the stream, and then fails as on any lost connection.
 		Dialer:   func(context.Context, string, string) (net.Conn, error) { return stream, nil },
 		PoolSize: 1, MaxRetries: -1, ConnMaxIdleTime: -1,
-		ReadTimeout: l.patience, WriteTimeout: l.patience,
+		ReadTimeout: -1, WriteTimeout: -1, // the socket has its own
 		Protocol: 2, DisableIdentity: true,
 		MaintNotificationsConfig: &maintnotifications.Config{
 			Mode: maintnotifications.ModeDisabled, EndpointType: maintnotifications.EndpointTypeNone,
@@ -148,12 +164,9 @@ func (l *redisLocation) connect(ctx context.Context) (redisConn, error) {
 	return conn, nil
 }
 
-func (l *redisLocation) secure(ctx context.Context, s *socket) (net.Conn, error) {
+func (l *redisLocation) secure(ctx context.Context, s net.Conn) (net.Conn, error) {
 	if l.tls == nil {
 		return s, nil
-	}
-	if err := s.SetDeadline(time.Now().Add(l.patience)); err != nil {
-		return nil, err
 	}
 	stream := tls.Client(s, l.tls)
 	if err := stream.HandshakeContext(ctx); err != nil {
@@ -189,6 +202,8 @@ func isTransient(err error) bool {
 	if errors.As(err, &failure) && failure.Op == "remote error" { // a TLS alert
 		return false
 	}
-	return isNetworkError(err) || redis.IsLoadingError(err) || redis.IsMaxClientsError(err) ||
+	// When a connection fails during the login, go-redis takes the OpError off the cause.
+	_, bareCause := errors.AsType[net.Error](err)
+	return isNetworkError(err) || bareCause || redis.IsLoadingError(err) || redis.IsMaxClientsError(err) ||
 		redis.HasErrorPrefix(err, "BUSY ")
 }

@@ -14,8 +14,11 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -53,6 +56,7 @@ func awaitBlockedClients(t *testing.T, admin *redis.Client, count string) {
 // A cutter is a proxy that can lose a reply, and its connection, after Redis has acted.
 type cutter struct {
 	address string
+	replies atomic.Int64
 	next    atomic.Pointer[func()] // if set, runs in place of the next reply
 }
 
@@ -68,6 +72,7 @@ func startCutter(t *testing.T, target string) *cutter {
 			return server.Close()
 		})
 		_, _ = io.Copy(replyFilter{c, client}, server)
+		_ = client.(*net.TCPConn).SetLinger(0) // a reset, which is harder on the client than an end of file
 		_ = client.Close()
 		<-requests
 	})
@@ -84,6 +89,7 @@ func (f replyFilter) Write(reply []byte) (int, error) {
 		(*meanwhile)()
 		return 0, io.ErrClosedPipe
 	}
+	f.replies.Add(1)
 	return f.client.Write(reply)
 }
 
@@ -108,6 +114,10 @@ func TestRedisWritesOnceDespiteALostReply(t *testing.T) {
 	assert.EqualValues(t, 15, sum)
 	requireValue(t, other, "key", "100")
 
+	loseNextReply("1000", "0")
+	require.NoError(t, Append(ctx, s, "key", []byte("0")))
+	requireValue(t, other, "key", "0")
+
 	loseNextReply("mine", "theirs")
 	mustSet(t, s, "key", "mine")
 	requireValue(t, other, "key", "theirs")
@@ -125,14 +135,41 @@ func TestRedisWritesOnceDespiteALostReply(t *testing.T) {
 	requireValue(t, other, "key", "reborn")
 }
 
+func TestRedisDoesNotRepeatAWriteWhoseReceiptWasEvicted(t *testing.T) {
+	address, _ := startRedis(t)
+	proxy, admin, ctx := startCutter(t, address), inspect(t, address), within(t, patience)
+	s := mustOpen(t, "redis://"+proxy.address, 0)
+	mustSet(t, s, "key", "10")
+	proxy.next.Store(new(func() { assert.NoError(t, admin.Del(ctx, admin.Keys(ctx, "*:receipt:*").Val()...).Err()) }))
+	_, err := s.Add(ctx, "key", 5)
+	require.ErrorContains(t, err, "may or may not have happened")
+	requireValue(t, s, "key", "15")
+
+	// A writer with no receipt, as a new or long idle one, still survives a dropped connection.
+	require.NoError(t, admin.ClientKillByFilter(ctx, "TYPE", "normal").Err())
+	sum, err := s.Add(ctx, "key", 5)
+	require.NoError(t, err)
+	assert.EqualValues(t, 20, sum)
+}
+
+func TestRedisSurvivesAResetDuringTheLogin(t *testing.T) {
+	address, _ := startRedis(t)
+	proxy := startCutter(t, address)
+	proxy.next.Store(new(func() {}))
+	mustSet(t, mustOpen(t, "redis://"+proxy.address, 0), "key", "value")
+	assert.Nil(t, proxy.next.Load())
+}
+
 func TestRedisWaitsInTheServerAndAcrossReconnects(t *testing.T) {
 	address, _ := startRedis(t)
 	proxy, admin := startCutter(t, address), inspect(t, address)
 	s := mustOpen(t, "redis://"+proxy.address, 0)
 	blocked := startWait(t, s, "key")
 	awaitBlockedClients(t, admin, "1")
+	// Redis 8 counts a blocking command only once it has returned, so the proxy does the counting.
+	replies := proxy.replies.Load()
 	time.Sleep(100 * time.Millisecond)
-	assert.Contains(t, admin.Info(t.Context(), "commandstats").Val(), "cmdstat_xread:calls=1,")
+	assert.Equal(t, replies, proxy.replies.Load(), "the client polls")
 
 	require.NoError(t, admin.ClientKillByFilter(t.Context(), "TYPE", "normal").Err())
 	awaitBlockedClients(t, admin, "1")
@@ -145,40 +182,21 @@ func TestRedisWaitsInTheServerAndAcrossReconnects(t *testing.T) {
 	awaitBlockedClients(t, admin, "0")
 }
 
-func TestRedisKeysAreNamespacedAndExpire(t *testing.T) {
-	address, _ := startRedis(t)
-	admin, ctx := inspect(t, address), within(t, patience)
-	s := mustOpen(t, "redis://"+address+"?namespace=a", 0)
-	mustSet(t, s, "key:x", "text")
-	_, err := s.Add(ctx, "key:x", 1)
-	require.ErrorIs(t, err, errNotANumber)
-	_, err = s.Add(ctx, "added", 1)
-	require.NoError(t, err)
-	_, _, err = s.CompareAndSet(ctx, "swapped", nil, nil)
-	require.NoError(t, err)
-	keys := admin.Keys(ctx, "*").Val()
-	assert.Len(t, keys, 4, "three keys and a receipt")
-	for _, key := range keys {
-		assert.True(t, strings.HasPrefix(key, "lccl:1:a:"), key)
-		assert.Positive(t, admin.TTL(ctx, key).Val(), key)
-	}
-	requireAbsent(t, mustOpen(t, "redis://"+address+"?namespace=a:key", 0), "x")
-	requireAbsent(t, mustOpen(t, "redis://"+address+"/1?namespace=a", 0), "added")
-
-	brief := mustOpen(t, "redis://"+address+"?expire=50ms", 0)
-	mustSet(t, brief, "key", "value")
-	eventually(t, func() bool {
-		exists, err := brief.Check(ctx, "key")
-		return err == nil && !exists
-	})
-}
-
 func TestRedisPasswords(t *testing.T) {
 	const password = "secret/@:%#? word"
 	at := func(address string, user *url.Userinfo) string { return "redis://" + user.String() + "@" + address }
 	address, _ := startRedis(t, "--requirepass", password, "--user", "trainer", "on", ">secret2", "~lccl:*", "+@all")
 	mustSet(t, mustOpen(t, at(address, url.UserPassword("", password)), 0), "key", "value")
 	requireValue(t, mustOpen(t, at(address, url.UserPassword("trainer", "secret2")), 0), "key", "value")
+
+	for url, variable := range map[string]string{
+		"redis://" + address:                        " " + password + "\n",
+		"redis://trainer@" + address:                "secret2",
+		"redis://trainer:@" + address:               "secret2",
+		at(address, url.UserPassword("", password)): "the URL's comes first",
+	} {
+		requireValue(t, mustOpenWith(t, url, "LCCL_REDIS_PASSWORD="+variable), "key", "value")
+	}
 
 	quoting, _ := startRedis(t, "--rename-command", "HELLO", "", "--rename-command", "AUTH", "")
 	for url, want := range map[string]string{
@@ -190,6 +208,11 @@ func TestRedisPasswords(t *testing.T) {
 		_, err := Open(within(t, patience), url, 0)
 		require.ErrorContains(t, err, want)
 		assert.NotErrorIs(t, err, context.DeadlineExceeded)
+		assert.NotContains(t, err.Error(), "secret")
+	}
+	for server, want := range map[string]string{address: "WRONGPASS", quoting: "unknown command"} {
+		_, err := OpenWithEnv(within(t, patience), "redis://"+server, environment("LCCL_REDIS_PASSWORD=secret3"), 0)
+		require.ErrorContains(t, err, want)
 		assert.NotContains(t, err.Error(), "secret")
 	}
 }
@@ -222,20 +245,62 @@ func TestRedisOverTLS(t *testing.T) {
 	assert.ErrorContains(t, err, "unknown authority")
 	_, err = Open(within(t, patience), "rediss://localhost:"+port+"?cacert="+url.QueryEscape(cert), 0)
 	assert.ErrorAs(t, err, new(x509.HostnameError))
+
+	// Each opening reads the variables anew, and none is trusted once it has been unset.
+	requireValue(t, mustOpenWith(t, "rediss://"+address, "SSL_CERT_FILE="+cert+"\n"), "key", "value")
+	requireValue(t, mustOpenWith(t, "rediss://"+address, "SSL_CERT_DIR=/absent:"+filepath.Dir(cert)), "key", "value")
+	for settings, want := range map[string]string{"": "unknown authority", "SSL_CERT_FILE=" + key: "SSL_CERT_FILE: "} {
+		_, err = OpenWithEnv(within(t, patience), "rediss://"+address, environment(settings), 0)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+// openImpatient opens a Redis store that gives up on its server after limit.
+func openImpatient(ctx context.Context, url string, limit time.Duration) (Client, error) {
+	place, err := parseURL(url, environment(""), 0)
+	if err != nil {
+		return nil, err
+	}
+	place.(*redisLocation).patience = limit
+	return open(ctx, place, environment(""))
+}
+
+func TestRedisCallsFailInTimeOnceTheServerIsSilent(t *testing.T) {
+	const limit = 2 * time.Second
+	address, _ := startRedis(t)
+	admin, ctx := inspect(t, address), within(t, patience)
+	pid, err := strconv.Atoi(admin.InfoMap(ctx, "server").Item("Server", "process_id"))
+	require.NoError(t, err)
+	s, err := openImpatient(ctx, "redis://"+address, limit)
+	require.NoError(t, err)
+	defer s.Close()
+	blocked := startWait(t, s, "never")
+	select {
+	case err := <-blocked:
+		require.FailNow(t, "a wait gave up on a healthy server", "%v", err)
+	case <-time.After(limit + limit/4):
+	}
+
+	require.NoError(t, syscall.Kill(pid, syscall.SIGSTOP))
+	stopped := time.Now()
+	large := background(func() error { return s.Set(ctx, "large", make([]byte, MaxValueSize)) })
+	checked := background(func() error { _, err := s.Check(ctx, "key"); return err })
+	for _, call := range []<-chan error{blocked, checked, large} {
+		require.ErrorContains(t, <-call, "unavailable for 2s")
+		assert.Greater(t, time.Since(stopped), limit/2)
+		assert.Less(t, time.Since(stopped), 2*limit)
+	}
+	require.NoError(t, syscall.Kill(pid, syscall.SIGCONT))
+	mustSet(t, s, "key", "value")
 }
 
 // redisOutage waits on a server that is about to die, and succeeds if it is told so.
 func redisOutage(ctx context.Context, args []string) error {
-	place, err := parseURL(args[0], 0)
+	s, err := openImpatient(ctx, args[0], time.Second)
 	if err != nil {
 		return err
 	}
-	place.(*redisLocation).patience = time.Second
-	s, err := open(ctx, place)
-	if err != nil {
-		return err
-	}
-	if err := s.Wait(ctx, "never"); ctx.Err() != nil || !isNetworkError(err) {
+	if err := s.Wait(ctx, "never"); ctx.Err() != nil || !errors.As(err, new(net.Error)) && !errors.Is(err, io.EOF) {
 		return errors.Join(errors.New("want a network error"), err)
 	}
 	return s.Close()

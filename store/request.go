@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 )
 
@@ -23,11 +24,12 @@ const (
 	opAdd
 	opCompareAndSet
 	opDelete
+	opAppend
 )
 
 var opNames = [...]string{
 	opSet: "set", opGet: "get", opWait: "wait for", opCheck: "check",
-	opAdd: "add to", opCompareAndSet: "compare and set", opDelete: "delete",
+	opAdd: "add to", opCompareAndSet: "compare and set", opDelete: "delete", opAppend: "append to",
 }
 
 func (o op) String() string { return opNames[o] }
@@ -39,7 +41,7 @@ func (o op) blocks() bool { return o == opGet || o == opWait }
 type request struct {
 	op       op
 	key      string
-	value    []byte // of opSet and opCompareAndSet
+	value    []byte // of opSet, opAppend and opCompareAndSet
 	expected []byte // of opCompareAndSet
 	delta    int64  // of opAdd
 }
@@ -54,6 +56,7 @@ type entry struct {
 var (
 	errNotANumber = errors.New("its value is not a 64-bit decimal number")
 	errOverflow   = errors.New("the sum overflows 64 bits")
+	errTooLarge   = errors.New("the value would grow over the store's limit")
 )
 
 func (r request) validate() error {
@@ -72,6 +75,11 @@ func (r request) apply(old entry) (next entry, written bool, err error) {
 	switch r.op {
 	case opSet:
 		return entry{r.value, true}, true, nil
+	case opAppend:
+		if len(old.value)+len(r.value) > MaxValueSize {
+			return old, false, errTooLarge
+		}
+		return entry{slices.Concat(old.value, r.value), true}, true, nil
 	case opAdd:
 		sum, err := add(old, r.delta)
 		if err != nil {

@@ -1,7 +1,11 @@
 // Package store is where the ranks of a job meet before they are connected.
 package store
 
-import "context"
+import (
+	"context"
+	"errors"
+	"fmt"
+)
 
 // A Store is a key-value table that all ranks can reach. Keys and values are
 // arbitrary bytes, and an empty value is a value. The semantics are those of
@@ -28,4 +32,22 @@ type Store interface {
 	CompareAndSet(ctx context.Context, key string, expected, desired []byte) (current []byte, exists bool, err error)
 	// Delete removes key, and reports whether it had a value.
 	Delete(ctx context.Context, key string) (bool, error)
+}
+
+// An Appender is a Store that can extend a value. The stores of this package all can.
+//
+// CompareAndSet cannot stand in for it: two callers that append the same bytes
+// both get back the value that they desired, though only one has written it.
+type Appender interface {
+	// Append atomically adds value to the end of key's, which starts empty.
+	Append(ctx context.Context, key string, value []byte) error
+}
+
+// Append calls s's Append. If s is not an [Appender], the error wraps [errors.ErrUnsupported].
+func Append(ctx context.Context, s Store, key string, value []byte) error {
+	appender, ok := s.(Appender)
+	if !ok {
+		return fmt.Errorf("%w: this store cannot append", errors.ErrUnsupported)
+	}
+	return appender.Append(ctx, key, value)
 }

@@ -70,7 +70,7 @@ func readRequest(in io.Reader) (id uint64, r request, err error) {
 	}
 	r = request{op: op(head[8]), delta: int64(le.Uint64(head[9:]))}
 	keySize, expectedSize, valueSize := le.Uint32(head[17:]), le.Uint32(head[21:]), le.Uint32(head[25:])
-	if r.op > opDelete || keySize > maxKeySize || max(expectedSize, valueSize) > MaxValueSize {
+	if r.op > opAppend || keySize > maxKeySize || max(expectedSize, valueSize) > MaxValueSize {
 		return 0, request{}, errBadFrame
 	}
 	body, err := readBytes(in, keySize+expectedSize+valueSize)

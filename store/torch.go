@@ -21,6 +21,7 @@ const (
 	torchCheck      = 5  // count u64, keys; replies with a byte, 0 if all exist
 	torchWait       = 6  // count u64, keys; replies with a byte, 0, once all exist
 	torchDelete     = 8  // key; replies with how many were deleted i64
+	torchAppend     = 9  // key, value; no reply
 	torchPing       = 13 // nonce u32; replies with the nonce
 
 	torchMagic = 0x3C85F7CE
@@ -35,10 +36,14 @@ type torchLocation struct{ address, runID string }
 
 func (l torchLocation) name() string { return "torchrun's store at " + l.address }
 
-func (l torchLocation) open(ctx context.Context) (driver, error) {
+func (l torchLocation) newDriver() *torchDriver {
 	// TORCHELASTIC_RESTART_COUNT cannot be part of the prefix, because nodes disagree
 	// on it: each counts only the restarts that its own workers' failures caused.
-	d := &torchDriver{newPool(l.connect), "/lccl/1/" + l.runID + "/", []byte(rand.Text())}
+	return &torchDriver{newPool(l.connect), "/lccl/1/" + l.runID + "/", []byte(rand.Text())}
+}
+
+func (l torchLocation) open(ctx context.Context) (driver, error) {
+	d := l.newDriver()
 	return d, retry(ctx, isNetworkError, func() error {
 		return d.with(ctx, func(torchConn) error { return nil })
 	})
@@ -80,6 +85,8 @@ func (d *torchDriver) perform(conn torchConn, key string, r request) (entry, err
 	switch r.op {
 	case opSet:
 		return entry{exists: true}, conn.confirm(torchQuery(torchSet, key, r.value))
+	case opAppend:
+		return entry{exists: true}, d.append(conn, key, r.value)
 	case opGet:
 		return d.get(conn, key)
 	case opWait:
@@ -124,6 +131,18 @@ func (d *torchDriver) get(conn torchConn, key string) (entry, error) {
 	}
 }
 
+// append looks first, because torch lets a value grow too large to be compared or set again.
+func (d *torchDriver) append(conn torchConn, key string, value []byte) error {
+	old, err := d.peek(conn, key)
+	if err != nil {
+		return err
+	}
+	if len(old.value)+len(value) > torchMaxValueSize {
+		return errTooLarge
+	}
+	return conn.confirm(torchQuery(torchAppend, key, value))
+}
+
 // add looks first, because torch reads "12abc" as 12 and lets sums wrap. The sum
 // is atomic, but the look is not part of it.
 func (d *torchDriver) add(conn torchConn, key string, delta int64) (entry, error) {
@@ -134,11 +153,15 @@ func (d *torchDriver) add(conn torchConn, key string, delta int64) (entry, error
 	if _, err := add(old, delta); err != nil {
 		return entry{}, err
 	}
-	sum, err := conn.ask(le.AppendUint64(torchQuery(torchAdd, key), uint64(delta)), 8)
+	reply, err := conn.ask(le.AppendUint64(torchQuery(torchAdd, key), uint64(delta)), 8)
 	if err != nil {
 		return entry{}, err
 	}
-	return entry{strconv.AppendInt(nil, int64(le.Uint64(sum)), 10), true}, nil
+	sum := int64(le.Uint64(reply))
+	if before := sum - delta; (sum < before) != (delta < 0) { // another client added after the look
+		return entry{}, errOverflow
+	}
+	return entry{strconv.AppendInt(nil, sum, 10), true}, nil
 }
 
 type torchConn struct{ *socket }

@@ -66,6 +66,8 @@ func TestTorchrunsStoreFromStartToEnd(t *testing.T) {
 	s := mustOpenFromEnv(t, torchrunEnv(address, "run"), 0)
 	requireValue(t, s, "from torch", "\x00hello")
 
+	ranksMeetHoweverTheySpellTheMaster(t, address)
+
 	restarted := torchrunEnv(address, "run")
 	restarted["TORCHELASTIC_RESTART_COUNT"] = "1" // while the first node's is still 0
 	requireValue(t, mustOpenFromEnv(t, restarted, 1), "from torch", "\x00hello")

@@ -36,6 +36,7 @@ func Run(t *testing.T, open func(t *testing.T) func() store.Store, options ...Op
 		{"Add", (*suite).add},
 		{"AddRefusals", (*suite).addRefusals},
 		{"CompareAndSet", (*suite).compareAndSet},
+		{"Append", (*suite).append},
 		{"Delete", (*suite).delete},
 		{"RandomProgram", (*suite).randomProgram},
 		{"EveryWriteWakes", (*suite).everyWriteWakes},
@@ -45,6 +46,7 @@ func Run(t *testing.T, open func(t *testing.T) func() store.Store, options ...Op
 		{"BlockedCallsHoldUpNoOther", (*suite).blockedCallsHoldUpNoOther},
 		{"NoLostWakeUp", (*suite).noLostWakeUp},
 		{"AddRace", (*suite).addRace},
+		{"AppendRace", (*suite).appendRace},
 		{"CompareAndSetRace", (*suite).compareAndSetRace},
 		{"DeleteRace", (*suite).deleteRace},
 	} {
