@@ -19,11 +19,20 @@ lccl_status lccl_store_create(const lccl_store_callbacks *callbacks, lccl_store 
   ENTER_GO(lcclgo_store_create(callbacks, store));
 }
 
+lccl_status lccl_store_create_for_meeting(lccl_store store, const char *prefix, lccl_store *view) {
+  ENTER_GO(lcclgo_store_create_for_meeting(store, prefix, view));
+}
+
 lccl_status lccl_store_close(lccl_store store) { ENTER_GO(lcclgo_store_close(store)); }
 
 lccl_status lccl_store_set(lccl_store store, const char *key, const void *value, size_t length,
                            int64_t timeout_ms) {
   ENTER_GO(lcclgo_store_set(store, key, OR_NULL(value, length), length, timeout_ms));
+}
+
+lccl_status lccl_store_append(lccl_store store, const char *key, const void *value, size_t length,
+                              int64_t timeout_ms) {
+  ENTER_GO(lcclgo_store_append(store, key, OR_NULL(value, length), length, timeout_ms));
 }
 
 lccl_status lccl_store_get(lccl_store store, const char *key, int64_t timeout_ms, void **value,

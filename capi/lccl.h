@@ -89,7 +89,11 @@ typedef uint64_t lccl_pause;
 
 /* Opens file:///path, tcp://host:port, redis://host:port/db or
  * rediss://host:port/db. With tcp, rank 0 runs the server. A null url means the
- * store that torchrun's variables describe. */
+ * store that torchrun's variables describe.
+ *
+ * Groups of different jobs can meet in one file or Redis server at once. The
+ * environment, as it is at this call, says which job this is: LCCL_JOB_ID, or
+ * else the launcher's variables. It may also give LCCL_REDIS_PASSWORD. */
 lccl_status lccl_store_open(const char *url, int rank, int64_t timeout_ms, lccl_store *store);
 
 /* A store for ranks that are threads of this process. */
@@ -121,11 +125,22 @@ typedef struct lccl_store_callbacks {
 
 lccl_status lccl_store_create(const lccl_store_callbacks *callbacks, lccl_store *store);
 
+/* A view of `store`, with `prefix` before every key, through which ranks can meet
+ * as groups do. In a file or Redis, its keys are apart from other jobs' and expire
+ * after a week. `prefix` may be null. The view works until `store` is closed, and
+ * closing it leaves `store` open. */
+lccl_status lccl_store_create_for_meeting(lccl_store store, const char *prefix, lccl_store *view);
+
 /* Groups use their store only while they are being created. */
 lccl_status lccl_store_close(lccl_store store);
 
 lccl_status lccl_store_set(lccl_store store, const char *key, const void *value, size_t length,
                            int64_t timeout_ms);
+
+/* Atomically adds `value` to the end of what `key` holds, which starts empty. A
+ * store that is made of callbacks answers LCCL_ERROR_UNSUPPORTED. */
+lccl_status lccl_store_append(lccl_store store, const char *key, const void *value, size_t length,
+                              int64_t timeout_ms);
 
 /* Waits for `key`. Release `*value` with free(). */
 lccl_status lccl_store_get(lccl_store store, const char *key, int64_t timeout_ms, void **value,

@@ -50,7 +50,7 @@ func lcclgo_store_open(url *C.const_char, rank C.int, timeout C.int64_t, out *C.
 			if url == nil {
 				client, err = store.OpenFromEnv(ctx, getenv, int(rank))
 			} else {
-				client, err = store.Open(ctx, C.GoString(url), int(rank))
+				client, err = store.OpenWithEnv(ctx, C.GoString(url), getenv, int(rank))
 			}
 			return err
 		})
@@ -72,6 +72,39 @@ func lcclgo_store_create_in_group(handle C.lccl_group, out *C.lccl_store) C.lccl
 		}
 		return g.NewStore(context.Background())
 	})
+}
+
+//export lcclgo_store_create_for_meeting
+func lcclgo_store_create_for_meeting(handle C.lccl_store, prefix *C.const_char, out *C.lccl_store) C.lccl_status {
+	return addStore(out, func() (store.Client, error) {
+		s, err := stores.get(uint64(handle))
+		if err != nil {
+			return nil, err
+		}
+		return meetingView{store.ForMeeting(C.GoString(prefix), s)}, nil
+	})
+}
+
+// A meetingView lets a caller meet by a protocol of its own, as the Python package does for torch.
+type meetingView struct{ store.Meeting }
+
+// Close does nothing: the store under the view has its own handle.
+func (meetingView) Close() error { return nil }
+
+func (v meetingView) Get(ctx context.Context, key string) ([]byte, error) {
+	value, err := v.Meeting.Get(ctx, key)
+	return value, v.explainTimeout(err)
+}
+
+func (v meetingView) Wait(ctx context.Context, keys ...string) error {
+	return v.explainTimeout(v.Meeting.Wait(ctx, keys...))
+}
+
+func (v meetingView) explainTimeout(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return v.Explain(err)
+	}
+	return err
 }
 
 //export lcclgo_store_create
@@ -157,6 +190,22 @@ func lcclgo_store_set(
 			return err
 		}
 		return s.Set(ctx, keys[0], value)
+	})
+}
+
+//export lcclgo_store_append
+func lcclgo_store_append(
+	handle C.lccl_store, key *C.const_char, data *C.const_void, length C.size_t, timeout C.int64_t,
+) C.lccl_status {
+	return withKeys(handle, &key, 1, timeout, nil, func(ctx context.Context, s store.Store, keys []string) error {
+		value, err := valueFrom(unsafe.Pointer(data), length)
+		if err != nil {
+			return err
+		}
+		if err = store.Append(ctx, s, keys[0], value); errors.Is(err, errors.ErrUnsupported) {
+			return fmt.Errorf("%w: %w", backends.ErrUnsupported, err)
+		}
+		return err
 	})
 }
 

@@ -41,6 +41,36 @@ static void use_store(lccl_store s) {
   check_usable(group);
 }
 
+static void append_equal_values(lccl_store s) {
+  void *value;
+  size_t length;
+  OK(lccl_store_append(s, "log", "x\0", 2, HANG_MS));
+  OK(lccl_store_append(s, "log", NULL, 0, HANG_MS));
+  OK(lccl_store_append(s, "log", "x\0", 2, HANG_MS));
+  OK(lccl_store_get(s, "log", HANG_MS, &value, &length));
+  CHECK(length == 4 && !memcmp(value, "x\0x\0", 4));
+  free(value);
+}
+
+/* Go's own copy of the environment does not have what this program sets. */
+static void keep_jobs_apart(void) {
+  const char *jobs[] = {"a", "b", "a"}, *key = "here";
+  for (int i = 0; i < 3; i++) {
+    lccl_store s, view;
+    int64_t arrivals;
+    setenv("LCCL_JOB_ID", jobs[i], 1);
+    OK(lccl_store_open(getenv("STORE"), 0, HANG_MS, &s));
+    OK(lccl_store_create_for_meeting(s, NULL, &view));
+    FAILS(lccl_store_wait(view, &key, 1, 10), LCCL_ERROR_TIMEOUT, "job is LCCL_JOB_ID=");
+    OK(lccl_store_add(view, "arrivals", 1, HANG_MS, &arrivals));
+    CHECK(arrivals == (i == 2 ? 2 : 1));
+    OK(lccl_store_close(view));
+    OK(lccl_store_add(s, "arrivals", 1, HANG_MS, &arrivals));
+    CHECK(arrivals == i + 1);
+    OK(lccl_store_close(s));
+  }
+}
+
 static int releases;
 
 static void count_release(void *context) { (void)context, releases++; }
@@ -48,17 +78,22 @@ static void count_release(void *context) { (void)context, releases++; }
 void every_store(void) {
   lccl_store s;
   OK(lccl_store_create_in_memory(&s));
+  append_equal_values(s);
   use_store(s);
   OK(lccl_store_open(getenv("STORE"), 0, HANG_MS, &s));
+  append_equal_values(s);
   use_store(s);
   OK(lccl_store_open(NULL, 0, HANG_MS, &s));
+  append_equal_values(s);
   use_store(s);
   lccl_store_callbacks table = new_table();
   table.release = count_release;
   OK(lccl_store_create(&table, &s));
   memset(&table, 0, sizeof table);
+  FAILS(lccl_store_append(s, "log", "x", 1, HANG_MS), LCCL_ERROR_UNSUPPORTED, "cannot append");
   use_store(s);
   CHECK(releases == 1);
+  keep_jobs_apart();
 }
 
 static void *wait_for_ever(void *store) {
@@ -119,6 +154,8 @@ void bad_store_calls(void) {
   INVALID(lccl_store_set(s, "k", NULL, 1, 1), "value is null");
   INVALID(lccl_store_set(s, "k", "", SIZE_MAX, 1), "more than");
   INVALID(lccl_store_set(s, "k", "", 0, -2), "negative");
+  INVALID(lccl_store_append(s, "k", NULL, 1, 1), "value is null");
+  INVALID(lccl_store_create_for_meeting(s, "", NULL), "store is null");
   INVALID(lccl_store_get(s, "k", 1, NULL, &length), "null");
   INVALID(lccl_store_get(s, "k", 1, &value, NULL), "null");
   INVALID(lccl_store_wait(s, NULL, 1, 1), "keys is null");
