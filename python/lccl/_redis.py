@@ -22,31 +22,39 @@ else:
 
 _DEFAULT_TIMEOUT = timedelta(minutes=5)  # As for torch's own stores.
 _POLL_SECONDS = 0.02
+_LAST_LOOK = timedelta(milliseconds=1)
 _KEYS = "rendezvous.v1"
 
 
 class RedisStore(_C.Store):
     """A torch.distributed.Store kept in Redis.
 
-    `url` is redis://[user:password@]host:port/db, or rediss://... for TLS. `timeout` limits each
-    call; zero means no limit. Stores with one URL see the same keys, whichever job wrote them:
-    add ?namespace=NAME to keep jobs apart. Keys cannot be counted or listed, and there are no
-    queues.
+    `url` is redis://[user:password@]host:port/db, or rediss://... for TLS. The password may come
+    from LCCL_REDIS_PASSWORD instead. `timeout` limits each call; zero means no limit. Stores with
+    one URL see the same keys, whichever job wrote them: add ?namespace=NAME for keys of your own.
+    Keys last until they are deleted, unless the URL has ?expire=DURATION. They cannot be counted
+    or listed, and there are no queues.
     """
 
     def __init__(self, url: str, timeout: timedelta = _DEFAULT_TIMEOUT) -> None:
         # The shim's own complaint about a type would quote the URL, password and all.
         if not isinstance(url, str) or not isinstance(timeout, timedelta):
             raise TypeError("lccl: RedisStore takes a str and a timedelta")
-        if not url.lower().startswith(("redis://", "rediss://")):
+        if not url.strip().lower().startswith(("redis://", "rediss://")):
             raise ValueError("lccl: a RedisStore's URL starts with redis:// or rediss://")
-        super().__init__(url.encode(errors="surrogateescape"), timeout)
+        super().__init__(_encode(url), timeout, False)
+
+
+def _encode(url: str) -> bytes:
+    return url.encode(errors="surrogateescape")
 
 
 def meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
     """Return a store that no other job has written to, this rank, and the number of ranks."""
     address, _, query = url.partition("?")
-    parameters = [parameter for parameter in query.split("&") if parameter]
+    # torch has added its own parameters, so white space that ended the URL is now inside it.
+    address = address.strip()
+    parameters = [parameter.strip() for parameter in query.split("&") if parameter.strip()]
     rank = _take_number(parameters, "rank", "RANK")
     world_size = _take_number(parameters, "world_size", "WORLD_SIZE")
     if not 0 <= rank < world_size:
@@ -56,7 +64,7 @@ def meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
 
     timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
     store = RedisStore(address, timeout)
-    lobby = PrefixStore(_KEYS, store)
+    lobby = PrefixStore(_KEYS, _C.Store(_encode(address), timeout, True))
     job = _admit_ranks(lobby, world_size, timeout) if rank == 0 else _ask_to_join(lobby, rank)
     return PrefixStore(job, store), rank, world_size
 
@@ -80,7 +88,7 @@ def _take_number(parameters: list[str], name: str, variable: str) -> int:
 # torch's own keys (its barrier's counter, Gloo's addresses) are the same in every job, so each job
 # gets a random prefix. Rank 0 cannot tell a dead rank's ticket from a live one's, and answers every
 # ticket that it sees. A rank reads only the answer to its own, which no earlier job can have left.
-# Jobs that start at the same moment still need a namespace each.
+# Jobs that start at the same moment have a lobby each: lccl's core tells them apart.
 
 
 def _admit_ranks(lobby: Store, world_size: int, timeout: timedelta) -> str:
@@ -91,8 +99,14 @@ def _admit_ranks(lobby: Store, world_size: int, timeout: timedelta) -> str:
     absent = list(range(1, world_size))
     while absent := [rank for rank in absent if not lobby.check([f"{job}/joined/{rank}"])]:
         if limit and time.monotonic() - start > limit:
-            names = ", ".join(f"rank {rank}" for rank in absent)
-            raise dist.DistStoreError(f"lccl: {names} did not come to Redis within {limit:g} s")
+            # The last look is a wait, because the core's error says how ranks can miss each other.
+            try:
+                lobby.wait([f"{job}/joined/{rank}" for rank in absent], _LAST_LOOK)
+            except dist.DistStoreError as error:
+                names = ", ".join(f"rank {rank}" for rank in absent)
+                raise dist.DistStoreError(
+                    f"lccl: {names} did not come to Redis within {limit:g} s: {error}"
+                ) from None
         for rank in absent:
             key = f"ticket/{rank}"
             if lobby.check([key]) and (ticket := lobby.get(key)) not in answered:

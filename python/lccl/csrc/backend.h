@@ -408,7 +408,8 @@ class Backend final : public c10d::Backend {
     GroupSpec spec{c10::str(group_.name(), "@", opts.uuid), opts.timeout.value_or(timeout_.load()),
                    next.globalRanks};
     requirePositive(spec.timeout);
-    group_.replace(next.rank, [&] { return meetInStore(store_, next.rank, next.size, spec); });
+    auto store = c10::make_intrusive<MembersStore>(handles.front(), store_);
+    group_.replace(next.rank, [&] { return meetInStore(store, next.rank, next.size, spec); });
     rank_ = next.rank;
     size_ = next.size;
     globalRanks_ = next.globalRanks;

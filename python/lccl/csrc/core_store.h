@@ -1,6 +1,7 @@
 // c10d::Store over one of lccl's own: Redis, or the one that a group serves.
 #pragma once
 
+#include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <memory>
@@ -13,20 +14,29 @@
 #include "errors.h"
 #include "interpreter.h"
 #include "lccl.h"
-#include "torch_store.h"
 
 namespace lccl {
+
+using Bytes = std::vector<uint8_t>;
+
+inline Bytes toBytes(const void *data, size_t length) {
+  const auto *first = static_cast<const uint8_t *>(data);
+  return {first, first + length};
+}
 
 class CoreStore final : public c10d::Store {
   using Keys = std::vector<std::string>;
 
   struct Connection {
     ~Connection() {
-      if (handle != 0) {
-        lccl_store_close(handle);
+      for (lccl_store store : {handle, viewed}) {
+        if (store != 0) {
+          lccl_store_close(store);
+        }
       }
     }
     lccl_store handle = 0;
+    lccl_store viewed = 0;  // The store under `handle`, if that is a view.
   };
 
   // All that a call to lccl can answer.
@@ -46,11 +56,16 @@ class CoreStore final : public c10d::Store {
   using Call = std::function<lccl_status(lccl_store &store, int64_t timeoutMs, Answer &answer)>;
 
  public:
-  CoreStore(const std::string &url, milliseconds timeout) : c10d::Store(timeout) {
+  // With `meeting`, it is the part of the store in which this job's ranks find each other.
+  CoreStore(const std::string &url, milliseconds timeout, bool meeting)
+      : c10d::Store(timeout), fromUrl_(true) {
     requireCStrings({url});
     perform(timeout_, [url](lccl_store &store, int64_t limit, Answer &) {
       return lccl_store_open(url.c_str(), 0, limit, &store);
     });
+    if (meeting) {
+      connection_->viewed = std::exchange(connection_->handle, viewForMeeting(""));
+    }
   }
 
   // A collective. A rank that dies meanwhile may fail it on only some of the others. So that all
@@ -65,6 +80,17 @@ class CoreStore final : public c10d::Store {
     }
   }
 
+  // Whether other jobs may be using the store too.
+  bool isShared() const { return fromUrl_; }
+
+  // The caller closes the view, which works for as long as this object lives.
+  lccl_store viewForMeeting(const std::string &prefix) const {
+    requireCStrings({prefix});
+    lccl_store view = 0;
+    lccl::check(lccl_store_create_for_meeting(connection_->handle, prefix.c_str(), &view));
+    return view;
+  }
+
   // The client is safe for threads, so a clone shares it.
   c10::intrusive_ptr<c10d::Store> clone() override { return c10::make_intrusive<CoreStore>(*this); }
 
@@ -74,6 +100,25 @@ class CoreStore final : public c10d::Store {
       return lccl_store_set(store, key.c_str(), value.data(), value.size(), limit);
     });
   }
+
+  // torch's default is built on compareSet, and takes an equal value of another's for its own.
+  void append(const std::string &key, const Bytes &value) override {
+    requireCStrings({key});
+    perform(timeout_, [key, value](lccl_store store, int64_t limit, Answer &) {
+      return lccl_store_append(store, key.c_str(), value.data(), value.size(), limit);
+    });
+  }
+
+  // torch's default does not compare the lengths, and reads past the end of `values`.
+  void multiSet(const Keys &keys, const std::vector<Bytes> &values) override {
+    if (keys.size() != values.size()) {
+      fail<c10::ValueError>("multi_set has ", keys.size(), " keys but ", values.size(), " values");
+    }
+    requireCStrings(keys);
+    c10d::Store::multiSet(keys, values);
+  }
+
+  bool hasExtendedApi() const override { return true; }
 
   Bytes get(const std::string &key) override {
     requireCStrings({key});
@@ -173,6 +218,7 @@ class CoreStore final : public c10d::Store {
   }
 
   const std::shared_ptr<Connection> connection_ = std::make_shared<Connection>();
+  const bool fromUrl_ = false;
   std::exception_ptr failure_;
 };
 

@@ -72,8 +72,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
       .def("perform_nocolor_split", [](const lccl::Backend &, const py::object & /*device*/) {});
 
   py::class_<lccl::CoreStore, c10d::Store, c10::intrusive_ptr<lccl::CoreStore>>(m, "Store")
-      .def(py::init([](const std::string &url, lccl::milliseconds timeout) {
-        return c10::make_intrusive<lccl::CoreStore>(url, timeout);
+      .def(py::init([](const std::string &url, lccl::milliseconds timeout, bool meeting) {
+        return c10::make_intrusive<lccl::CoreStore>(url, timeout, meeting);
       }));
 
   lccl::bindWindows(m);

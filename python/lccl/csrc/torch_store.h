@@ -4,22 +4,26 @@
 #include <cstring>
 #include <memory>
 #include <string>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
+#include "core_store.h"
 #include "errors.h"
 #include "interpreter.h"
 #include "lccl.h"
 
 namespace lccl {
 
-using Bytes = std::vector<uint8_t>;
-
-inline Bytes toBytes(const void *data, size_t length) {
-  const auto *first = static_cast<const uint8_t *>(data);
-  return {first, first + length};
-}
+// The keys of a meeting whose ranks are known one by one, as in reconfigure. They may come from
+// different launchers, so a handle that no other process has takes the place of the job's name.
+class MembersStore final : public c10d::PrefixStore {
+ public:
+  MembersStore(const std::string &firstHandle, c10::intrusive_ptr<c10d::Store> store)
+      : PrefixStore(firstHandle, std::move(store)) {}
+};
 
 // A store may be written in Python, so this object is used, and dropped, without the GIL.
 class LentStore {
@@ -27,6 +31,13 @@ class LentStore {
 
  public:
   explicit LentStore(StorePtr store) {
+    // Through callbacks, lccl could not tell its own Redis store, in which it must keep jobs apart.
+    auto [inner, prefix] = withoutPrefixes(store);
+    if (auto *core = dynamic_cast<CoreStore *>(inner.get()); core != nullptr && core->isShared()) {
+      handle_ = core->viewForMeeting(prefix);
+      viewed_ = std::move(inner);
+      return;
+    }
     // On the heap, since a callback that is stuck may outlive this object.
     auto context = std::make_unique<StorePtr>(std::move(store));
     lccl_store_callbacks callbacks{sizeof callbacks, context.get(), &set,    &get, &exists, &add,
@@ -42,6 +53,21 @@ class LentStore {
   lccl_store handle() const { return handle_; }
 
  private:
+  // Returns the store under any PrefixStores, and all that they put before a key.
+  static std::pair<StorePtr, std::string> withoutPrefixes(StorePtr store) {
+    struct Exposed : c10d::PrefixStore {
+      using PrefixStore::prefix_;  // torch has no getter.
+    };
+    std::string prefix;
+    for (c10d::Store *outer = store.get(); typeid(*outer) == typeid(c10d::PrefixStore);
+         outer = store.get()) {
+      auto *prefixed = static_cast<c10d::PrefixStore *>(outer);
+      prefix.insert(0, prefixed->*&Exposed::prefix_ + "/");
+      store = prefixed->getUnderlyingStore();
+    }
+    return {std::move(store), prefix};
+  }
+
   static void setText(lccl_reply *reply, const char *text) {
     lccl_reply_set(reply, text, std::strlen(text));
   }
@@ -114,6 +140,7 @@ class LentStore {
   }
 
   lccl_store handle_ = 0;
+  StorePtr viewed_;  // Keeps the store open if `handle_` is a view of it.
 };
 
 }  // namespace lccl
