@@ -185,7 +185,15 @@ func TestRedisWaitsInTheServerAndAcrossReconnects(t *testing.T) {
 func TestRedisPasswords(t *testing.T) {
 	const password = "secret/@:%#? word"
 	at := func(address string, user *url.Userinfo) string { return "redis://" + user.String() + "@" + address }
-	address, _ := startRedis(t, "--requirepass", password, "--user", "trainer", "on", ">secret2", "~lccl:*", "+@all")
+	// The user has only the rights that the docs ask for.
+	address, _ := startRedis(t, "--requirepass", password, "--user", "trainer", "on", ">secret2", "~lccl:*",
+		"+@scripting", "+@stream", "+@hash", "+ping", "+select", "+exists", "+del", "+pexpire", "+persist")
+	limited := mustOpen(t, at(address, url.UserPassword("trainer", "secret2"))+"/1", 0)
+	for _, key := range writeEveryWay(t, limited) {
+		_, err := limited.Delete(within(t, patience), key)
+		require.NoError(t, err)
+		requireAbsent(t, limited, key)
+	}
 	mustSet(t, mustOpen(t, at(address, url.UserPassword("", password)), 0), "key", "value")
 	requireValue(t, mustOpen(t, at(address, url.UserPassword("trainer", "secret2")), 0), "key", "value")
 
