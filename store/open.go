@@ -148,6 +148,8 @@ func urlAddress(u *url.URL, defaultPort string) (string, error) {
 		return "", fmt.Errorf("it names no host; use %s://host:port", u.Scheme)
 	case strings.Contains(u.Hostname(), ":") && !strings.HasPrefix(u.Host, "["):
 		return "", fmt.Errorf("an IPv6 address needs brackets: %s://[::1]:port", u.Scheme)
+	case strings.ContainsAny(u.Hostname(), "[]"):
+		return "", fmt.Errorf("its host has a stray bracket; write IPv6 as %s://[::1]:port", u.Scheme)
 	case !ok:
 		return "", fmt.Errorf("it needs a port from 1 to 65535: %s://host:port", u.Scheme)
 	}

@@ -67,6 +67,7 @@ func TestBadURLsNameTheCauseAndNoPassword(t *testing.T) {
 		"tcp://host:65536":               "needs a port",
 		"tcp://:29500":                   "names no host",
 		"tcp://::1:29500":                "brackets",
+		"redis://]0":                     "stray bracket",
 		"tcp://my host:1":                "malformed",
 		"tcp://host:1/path":              "takes no",
 		"tcp://u:secret@host:1":          "takes no",
