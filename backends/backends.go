@@ -88,7 +88,7 @@ type Collectives interface {
 // goroutine at any time, and any number may be unfinished.
 //
 // Any failure is final, and reaches every rank: from then on all operations
-// report the first cause.
+// report the first cause, but for a [Recv] whose message has arrived, which may still succeed.
 type Communicator interface {
 	Rank() int
 	Size() int
@@ -130,6 +130,9 @@ type Flusher interface {
 	// Flush returns an Execution that ends once the peers have what finished operations sent
 	// them. It waits for no call of a peer's program, and not for a peer that has died or left.
 	// It comes before a rank leaves in good order, and may be given up at any time.
+	//
+	// An error means that a peer which has not left may lack something. The communicator has
+	// then failed, and the error wraps the cause. One that has failed can still be flushed.
 	Flush() Execution
 }
 
@@ -139,9 +142,9 @@ type Shrinker interface {
 	// that call Shrink, without a store. All of them get the same new clique, or an
 	// error, whoever dies meanwhile. Operations may be running, and Close may be called.
 	//
-	// It does not wait for ranks that have died or left, or are excluded, and waits for
-	// any other for about patience. Those that came must outnumber those that did not,
-	// or equal them and have the lowest rank. After an error it may be called again.
+	// It does not wait for ranks that are proved to have died or left, or are excluded. It waits
+	// for any other for about patience, or until a call to it fails. Those that came must outnumber
+	// those others, or equal them and have the lowest rank. After an error it may be called again.
 	Shrink(ctx context.Context, excluded []int, patience time.Duration) (Shrunk, error)
 }
 

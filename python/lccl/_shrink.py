@@ -27,9 +27,10 @@ def shrink(
 ) -> dist.ProcessGroup:
     """Replace `group` with a group of its ranks that are left, in their old order, and return it.
 
-    Every survivor calls this. It needs no store. Ranks that have died or left are not waited for,
-    nor are the global ranks in `exclude`. Any other has `timeout` to call, by default the group's,
-    and is then left out. The new group has the old one's timeout, and the old one is destroyed.
+    Every survivor calls this. It needs no store. Ranks that are proved to have died or left are
+    not waited for, nor are the global ranks in `exclude`. Any other has `timeout` to call, by
+    default the group's, and is then left out. Those that came must outnumber those, or equal them
+    and have the lowest rank. The new group has the old one's timeout, and the old one is destroyed.
 
     If `group` is the default group, so is the result: the global ranks are numbered afresh, and
     every other group is destroyed. `original_ranks` tells who is left.

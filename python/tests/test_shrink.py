@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import itertools
 import os
 import signal
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -346,3 +348,18 @@ def test_a_shrunk_group_is_a_good_guest(job):
     time.sleep(0.5)
     assert time.process_time() - busy < 0.1
     assert_usable(dist.new_group())
+
+
+@on_ranks(2, over=["tcp"])
+def test_shrinking_across_hosts_gives_back_its_memory(job):
+    def resident_mib_after(shrinks):
+        for _ in range(shrinks):
+            lccl.shrink()
+            dist.all_reduce(tensor.fill_(1))
+            job.meet(f"summed {next(rounds)}")  # Or the next shrink could fail the other's sum.
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("RssAnon:")[1].split()[0]) >> 10
+
+    tensor, rounds = torch.ones(1 << 20), itertools.count()
+    before = resident_mib_after(10)
+    assert resident_mib_after(30) - before < 30  # Each group has 4 MiB of scratch memory.
