@@ -303,11 +303,10 @@ func (n *Node) Disconnect() {
 
 // Left reports whether peer has left, and all that it wrote for purpose can be read.
 func (n *Node) Left(peer int, purpose Purpose) bool {
-	hasLeft := n.HasLeft(peer) // first, as a rank makes its link before it leaves
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if l := n.links[purpose][peer]; l != nil {
 		return l.Ended()
 	}
-	return hasLeft
+	return n.fates[peer] == left || n.fates[peer] == absent
 }

@@ -152,11 +152,8 @@ func (n *Node) Unwatched() (ranks []int) {
 // Watches reports whether the control connection from peer is open, and so would tell of its end.
 func (n *Node) Watches(peer int) bool { return n.fateOf(peer) == watched }
 
-// HasLeft reports whether peer seems to have left in good order. That is no proof; see Gone.
-func (n *Node) HasLeft(peer int) bool {
-	f := n.fateOf(peer)
-	return f == left || f == absent
-}
+// HasLeft reports whether peer is known to have left in good order.
+func (n *Node) HasLeft(peer int) bool { return n.fateOf(peer) == left }
 
 // Gone reports whether there is proof that peer has died or left, and had not called LeaveOut on this rank.
 func (n *Node) Gone(peer int) bool {
