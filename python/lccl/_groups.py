@@ -19,7 +19,11 @@ def backend_in(group: dist.ProcessGroup, device: torch.device = _CPU) -> Backend
     kind = torch.device(device.type)
     if kind not in group._device_types:
         return None
-    backend = group._get_backend(kind)
+    return as_lccl(group._get_backend(kind))
+
+
+def as_lccl(backend: object) -> Backend | None:
+    """Return the lccl backend that this is or wraps, if any."""
     backend = getattr(backend, "wrapped_pg", backend)  # From TORCH_DISTRIBUTED_DEBUG=DETAIL.
     # Not isinstance, which would load the shim into a job that has no use for it.
     return cast("Backend", backend) if type(backend).__module__ == "lccl._C" else None

@@ -33,6 +33,7 @@ def _register() -> None:
     if not dist.is_available() or _NAME in dist.Backend.backend_list:
         return
     dist.Backend.register_backend(_NAME, _create_backend, extended_api=True, devices=_devices())
+    dist.Backend.backend_type_map[_NAME] = dist.ProcessGroup.BackendType.UCC  # See _backend_type.
 
     from torch.distributed.rendezvous import _rendezvous_handlers
 
@@ -57,6 +58,7 @@ def _devices() -> list[str]:
 def _create_backend(group: _DistributedBackendOptions, options: object) -> Backend:
     import torch.distributed as dist
 
+    from lccl._backend_type import enforce
     from lccl._groups import backend_in
 
     if TYPE_CHECKING:
@@ -71,6 +73,7 @@ def _create_backend(group: _DistributedBackendOptions, options: object) -> Backe
     _futures.install()
     _views.install()
     _exit.install()
+    enforce()
     _skip_torch_flight_recorder()
     if isinstance(options, _C.Backend):
         return options  # lccl.shrink has made it.

@@ -1,6 +1,7 @@
 """Making, mixing and destroying groups."""
 
 import gc
+import importlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+import lccl
 from oracle import assert_same, sample, total
 from ranks import assert_members, assert_usable, backend_of, eventually, on_ranks, takes
 
@@ -48,6 +50,68 @@ def test_a_backend_for_each_device(job, backend):
     assert_usable()
     dist.barrier()
     dist.destroy_process_group()
+
+
+def assert_not_custom(group):
+    """TorchRec takes a group of that name for its test double, and makes up results."""
+    assert group._get_backend_name() not in ("custom", "undefined")
+    assert backend_of(group).name() == "lccl"
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+    model(torch.tensor([[2.0 * group.rank()]])).backward()
+    assert model.module.weight.grad.item() == group.size() - 1
+    assert model._get_ddp_logging_data()["backend_name"] == group._get_backend_name()
+
+
+@on_ranks(2)
+def test_no_group_is_named_custom_and_each_backend_keeps_its_device(job):
+    """It is one test, because DDP's first use in a process takes seconds."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers "fake".
+    world = dist.group.WORLD
+    for group in (world, dist.new_group(), world.split_group([0, 1], group_name="split")):
+        assert_not_custom(group)
+    assert_not_custom(lccl.shrink(dist.new_group()))
+    assert_not_custom(lccl.shrink())
+
+    for other in ("fake", "gloo", "lccl"):
+        for index, config in enumerate([f"cpu:lccl,cuda:{other}", f"cuda:{other},cpu:lccl"]):
+            dist.destroy_process_group()
+            job.init(config, store=f"{other}{index}")
+            for group in (dist.group.WORLD, dist.new_group()):
+                assert group._get_backend(torch.device("cuda")).name() == other
+                assert_not_custom(group)
+
+
+@pytest.mark.parametrize("kind", ["NCCL", "UCC"])
+@pytest.mark.parametrize("order", [1, -1], ids=["lccl first", "lccl second"])
+@on_ranks(1)
+def test_lccl_keeps_its_device_beside_a_backend_that_cannot_run_here(job, kind, order):
+    class StandIn(dist.ProcessGroupGloo):
+        def name(self):
+            return kind.lower()
+
+    types, store = dist.ProcessGroup.BackendType, dist.HashStore()
+    parts = [
+        ("cpu", types.CUSTOM, backend_of()),
+        ("cuda", getattr(types, kind), StandIn(store, 0, 1)),
+    ]
+    group = dist.ProcessGroup(store, 0, 1)
+    group._set_default_backend(getattr(types, kind))
+    for device, backend_type, backend in parts[::order]:
+        group._register_backend(torch.device(device), backend_type, backend)
+    assert group._get_backend_name() == kind.lower()
+    for device, _, backend in parts:
+        assert group._get_backend(torch.device(device)) is backend
+
+
+@on_ranks(2)
+def test_torchs_monitored_barrier_takes_lccl_from_2_14(job):
+    if TORCH >= (2, 14):
+        dist.monitored_barrier()
+    else:
+        with pytest.raises(ValueError, match="only implemented for GLOO"):
+            dist.monitored_barrier()
+    dist.group.WORLD.monitored_barrier(timedelta(seconds=30))
+    assert_usable()
 
 
 @pytest.mark.parametrize("backends", [("lccl", "gloo"), ("gloo", "lccl")], ids="-".join)
