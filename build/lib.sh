@@ -24,11 +24,17 @@ echo '{ global: lccl_*; local: *; };' >"$scratch/exports"
 # Go's runtime cannot be stopped, so dlclose must not unmap it: hence nodelete.
 link="-Wl,-soname,liblccl.so -Wl,-z,nodelete -Xlinker \"--version-script=$scratch/exports\""
 
+# Following the container's CPU limit would keep files open, and wake a thread every second.
+# Preempting goroutines by signal would take SIGURG from the program, and interrupt its system
+# calls. A //go:debug line cannot turn that off, so the linker sets all three.
+settings=containermaxprocs=0,updatemaxprocs=0,asyncpreemptoff=1
+
 # As in the Makefile: go-nvml would print pages of warnings.
 export CGO_CFLAGS="${CGO_CFLAGS:--O2 -g -Wno-deprecated-declarations}"
 
 CGO_ENABLED=1 go -C "$(dirname "$0")/.." build -buildmode=c-shared -trimpath -buildvcs=false \
-  -ldflags="-w -extldflags '$link'" -o "$scratch/liblccl.so" ./capi
+  -ldflags="-w -X runtime.godebugDefault=$settings -extldflags '$link'" \
+  -o "$scratch/liblccl.so" ./capi
 
 # A rename, so that processes that have the old library mapped keep it whole.
 mkdir -p "$(dirname "$output")"

@@ -2,6 +2,9 @@
 #ifndef LCCL_BRIDGE_H
 #define LCCL_BRIDGE_H
 
+#include <pthread.h>
+#include <semaphore.h>
+
 #include "lccl.h"
 
 /* Names for the const types in the exported functions' prototypes, as cgo has no const. */
@@ -26,13 +29,46 @@ struct lccl_reply {
 /* guest.c */
 void bridge_own_descriptor(int fd, int owned);
 int bridge_forked(void);
+void bridge_disown_runtime(void);
 
 /* destroy_entry.c */
 void bridge_leave_groups_at_exit(void);
 void bridge_still_leaving(void);
 
+/* runtime.c */
+lccl_status bridge_attach_thread(void);
+/* While the library loads, it keeps the routine of Go's first thread for later, and returns 1. */
+int bridge_postpone_runtime(void *(*routine)(void *), void *argument);
+
+/* threads.c */
+/* Brings the threads that Go has or can be given to `count`, or fails and starts none. */
+lccl_status bridge_reserve_threads(int count);
+/* Starts a thread of Go's, on a reserved one if any is left, and returns an error number. */
+int bridge_start_thread(pthread_t *thread, void *(*routine)(void *), void *argument);
+/* Whether this is one of Go's threads, and is not inside one of the program's callbacks. */
+int bridge_on_runtime_thread(void);
+void bridge_count_callback(int change);
+
+/* signal_mask.c */
+/* Posts `wake`, on which `thread` waits to become one of Go's, and returns when that has set its
+ * signal mask. One thread at a time calls it. */
+void bridge_wake_with_signals_blocked(pthread_t thread, sem_t *wake);
+
+/* address_space.c */
+/* Sets the reserve to what a runtime needs that is `starting`, or that has started. */
+lccl_status bridge_reserve_address_space(int starting);
+void bridge_release_address_space(void);
+int bridge_address_space_fits(size_t bytes);
+lccl_status bridge_refuse_memory(const char *purpose, size_t mib);
+
 /* error.c */
 lccl_status bridge_fail(lccl_status status, const char *message, size_t length, int rank);
+lccl_status bridge_failf(lccl_status status, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+/* A soft limit as ulimit prints it, which is in multiples of `unit`. */
+struct bridge_limit {
+  char text[24];
+} bridge_limit(int resource, int unit);
 
 /* callbacks.c: Go cannot call a function pointer itself. */
 void bridge_work_done(lccl_work_callback callback, uintptr_t context, lccl_status status,

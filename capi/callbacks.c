@@ -12,7 +12,9 @@ static int back_to_go(int result) {
 
 void bridge_work_done(lccl_work_callback callback, uintptr_t context, lccl_status status,
                       const char *message) {
+  bridge_count_callback(1);
   callback((void *)context, status, message);
+  bridge_count_callback(-1);
   back_to_go(0);
 }
 

@@ -5,21 +5,20 @@
 #include "_cgo_export.h"
 #include "float_mode.h"
 
-static inline lccl_status refuse_child(void) {
-  static const char message[] =
-      "lccl: this process was forked after its parent had started lccl, and cannot use it; "
-      "start it with spawn or exec, or fork before the first group is made";
-  return bridge_fail(LCCL_ERROR_FORKED, message, sizeof message - 1, -1);
-}
+/* Whether this thread may enter Go. In this model, reading it is one load. */
+extern __thread char bridge_thread_attached __attribute__((tls_model("initial-exec")));
 
-/* Keeps out a forked child, which would hang in Go. */
-#define ENTER_GO(call)                          \
-  do {                                          \
-    if (bridge_forked()) return refuse_child(); \
-    uint64_t mode = reset_float_mode();         \
-    lccl_status status = (call);                \
-    restore_float_mode(mode);                   \
-    return status;                              \
+/* A thread's first call starts the runtime if need be, and a forked child's is turned away. */
+#define ENTER_GO(call)                              \
+  do {                                              \
+    if (!bridge_thread_attached) {                  \
+      lccl_status refusal = bridge_attach_thread(); \
+      if (refusal != LCCL_OK) return refusal;       \
+    }                                               \
+    uint64_t mode = reset_float_mode();             \
+    lccl_status status = (call);                    \
+    restore_float_mode(mode);                       \
+    return status;                                  \
   } while (0)
 
 /* An empty array's address may be anything, and Go ends the process if it finds a bad pointer. */

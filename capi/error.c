@@ -1,8 +1,11 @@
 /* Each thread's last error. It lives under a pthread key, because a library with
  * Go in it gets only static TLS, of which a process has very little to spare. */
 #include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "bridge.h"
 
@@ -30,6 +33,24 @@ lccl_status bridge_fail(lccl_status status, const char *message, size_t length, 
   }
   free(pthread_setspecific(key, error) == 0 ? old : error);
   return status;
+}
+
+lccl_status bridge_failf(lccl_status status, const char *format, ...) {
+  char message[512];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  return bridge_fail(status, message, strlen(message), -1);
+}
+
+struct bridge_limit bridge_limit(int resource, int unit) {
+  struct bridge_limit shown = {"unlimited"};
+  struct rlimit limit;
+  if (getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    snprintf(shown.text, sizeof shown.text, "%llu", (unsigned long long)limit.rlim_cur / unit);
+  }
+  return shown;
 }
 
 const char *lccl_last_error(void) { return last() != NULL ? last()->message : ""; }

@@ -71,6 +71,11 @@ func create(options *C.lccl_group_options, out *C.lccl_group, build builder) err
 	if err != nil {
 		return err
 	}
+	done, err := reserveForGroup()
+	if err != nil {
+		return err
+	}
+	defer done()
 	var stop interrupter
 	if options != nil {
 		stop = interrupter{options.interrupted, &options.interrupted_context}

@@ -1,4 +1,4 @@
-/* Being a guest in someone else's process: its loading of us, and its forks. */
+/* Being a guest in someone else's process: its forks. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,7 +11,6 @@
 enum { MAX_DESCRIPTORS = 1 << 20 };
 static _Atomic uint64_t owned[MAX_DESCRIPTORS / 64];
 static int forked;
-static uint64_t loaders_float_mode;
 
 void bridge_own_descriptor(int fd, int own) {
   if (fd < 0 || fd >= MAX_DESCRIPTORS) return;
@@ -27,7 +26,7 @@ int bridge_forked(void) { return forked; }
 
 /* The child has none of Go's threads. Its copies of our descriptors would keep
  * sockets and shared memory alive after their rank has died. */
-static void in_child(void) {
+void bridge_disown_runtime(void) {
   if (forked) return;
   forked = 1;
   for (int word = 0; word < MAX_DESCRIPTORS / 64; word++) {
@@ -36,12 +35,3 @@ static void in_child(void) {
     }
   }
 }
-
-/* Go's own constructor starts its first thread. It has no priority, and comes
- * first in the link, so it runs between these two. */
-__attribute__((constructor(101))) static void before_go(void) {
-  loaders_float_mode = reset_float_mode();
-  pthread_atfork(NULL, NULL, in_child);
-}
-
-__attribute__((constructor)) static void after_go(void) { restore_float_mode(loaders_float_mode); }

@@ -3,8 +3,8 @@
  * Every function may be called from any thread. One that fails returns a
  * status other than LCCL_OK and leaves a message for lccl_last_error; none
  * crashes on a null pointer, a stale handle, an unknown enum or a count that
- * overflows. A forked child cannot use a library that its parent loaded: there
- * every call returns LCCL_ERROR_FORKED. The library cannot be unloaded.
+ * overflows. A forked child cannot use a library that its parent has called:
+ * there every call returns LCCL_ERROR_FORKED. The library cannot be unloaded.
  *
  * Structs start with their own size, so that they can grow. Set it to sizeof,
  * and set the fields that you do not use to zero.
@@ -47,11 +47,11 @@ typedef enum lccl_status {
   LCCL_ERROR_CLOSED = 9,    /* This rank destroyed the group. */
   /* The store failed. */
   LCCL_ERROR_STORE = 10,
-  /* The operating system refused memory, a descriptor or a socket. */
+  /* The operating system refused memory, a thread, a descriptor or a socket. */
   LCCL_ERROR_SYSTEM = 11,
   /* The caller's `interrupted` callback asked to stop. */
   LCCL_ERROR_INTERRUPTED = 12,
-  /* This process was forked after the library was loaded. */
+  /* This process was forked after its parent had called the library. */
   LCCL_ERROR_FORKED = 13,
   /* A bug in lccl. */
   LCCL_ERROR_INTERNAL = 14,
@@ -69,6 +69,11 @@ const char *lccl_last_error(void);
 /* The first rank, in its group, that the last error blames, or -1. A mismatch
  * blames both sides unless one of them is seen to be most of the group. */
 int lccl_last_error_rank(void);
+
+/* Starts the library's threads now. That is optional, as the first call that
+ * needs them does it. If a limit of the process leaves no room for them, the
+ * status is LCCL_ERROR_SYSTEM, and the call can be repeated. */
+lccl_status lccl_initialize(void);
 
 /* Handles are never 0, and never used twice. */
 typedef uint64_t lccl_store;

@@ -23,6 +23,10 @@ var scenarios = map[string]int{
 	"bad_handles": 1, "bad_arguments": 2, "larger_structs": 2,
 	"mismatch": 3, "timeout": 3, "abort_and_destroy": 3, "death": 3, "interruption": 3, "shrinking": 3,
 	"ranks_as_threads": 1, "forked_child": 2, "exit_without_destroy": 3, "denormals": 3, "dangling_empty_arrays": 1,
+	"forking_before_the_first_call": 1, "signals_by_sigwait": 2, "masks_and_limits_stay": 1,
+	"limits_before_the_first_call": 1, "every_limit_on_address_space": 1, "address_space_used_up_by_the_program": 1,
+	"callbacks_that_wait_for_each_other": 2,
+
 	"every_store": 1, "closing_a_store_releases_its_waiters": 1, "bad_store_calls": 1, "status_names": 1,
 	"tracing": 3, "bad_trace_calls": 1,
 	"late_callback": 2, "shared_outputs": 2, "destroying": 2, "places": 2, "pausing": 2,

@@ -1,7 +1,3 @@
-// Following the container's CPU limit would keep files open, and wake a thread every second.
-//go:debug containermaxprocs=0
-//go:debug updatemaxprocs=0
-
 // Command capi is liblccl.so, built by build/lib.sh. It translates between
 // lccl.h and the Go packages, and decides nothing.
 //
@@ -15,22 +11,25 @@ import "C"
 
 import (
 	"runtime"
+	"time"
 	"unsafe"
 
+	_ "lccl/capi/internal/filelimit" // Its init puts back the limit on open files.
 	"lccl/internal/descriptors"
 )
 
-// minProcessors is not about parallelism. Each thread that waits in the kernel,
-// or has called in from C, keeps one of Go's processors for up to 10 ms, and
-// with none to spare a background operation would wait that long to start.
-const minProcessors = 8
-
 func init() {
-	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), minProcessors))
+	runtime.GOMAXPROCS(minProcessors)
+	time.Sleep(time.Nanosecond) // The first timer opens the poller, for which runtime.c has found room.
 	descriptors.Observe(func(fd int, open bool) { C.bridge_own_descriptor(C.int(fd), cBool(open)) })
 }
 
 func main() {}
+
+// lcclgo_attach is called for what entering Go does: it binds the thread to the runtime.
+//
+//export lcclgo_attach
+func lcclgo_attach() {}
 
 // getenv reads the process's environment as it is now. Go's own copy is from when it was loaded.
 func getenv(name string) string {

@@ -4,6 +4,7 @@ Nothing here takes a lock, so it all works in a signal handler.
 """
 
 import ctypes
+import resource
 from pathlib import Path
 
 LIBRARY = Path(__file__).absolute().parent / "lib" / "liblccl.so"
@@ -21,12 +22,26 @@ def require(part: Path) -> None:
 
 
 def load() -> ctypes.CDLL:
-    """Return this package's liblccl.so."""
+    """Return this package's liblccl.so. Loading it starts nothing."""
     require(LIBRARY)
     try:
         return ctypes.CDLL(str(LIBRARY))
     except OSError as error:
-        raise RuntimeError(f"lccl: cannot load its core: {error}") from error
+        raise RuntimeError(f"lccl: cannot load its core: {error}.{memory_limits()}") from error
+
+
+def memory_limits() -> str:
+    """Return sentences on the limits that are set, to follow an error that they may have caused."""
+    names = {
+        resource.RLIMIT_AS: "ulimit -v (RLIMIT_AS)",
+        resource.RLIMIT_DATA: "ulimit -d (RLIMIT_DATA)",
+    }
+    limits = {name: resource.getrlimit(which)[0] for which, name in names.items()}
+    return "".join(
+        f" {name} is {limit >> 10}, which may be too low."
+        for name, limit in limits.items()
+        if limit != resource.RLIM_INFINITY
+    )
 
 
 def call(function: str, *arguments: object) -> None:

@@ -1,12 +1,15 @@
-"""What the machine takes away: descriptors, memory, the store and the network."""
+"""What the machine takes away: descriptors, memory, threads, the store and the network."""
 
 import contextlib
 import ctypes
+import itertools
 import os
 import resource
 import shutil
+import signal
 import subprocess
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +17,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
 import lccl
-from ranks import TRANSPORTS, assert_usable, backend_of, blaming, on_ranks, takes
+from ranks import TRANSPORTS, assert_usable, backend_of, blaming, on_ranks, run_ranks, takes
 
 _CLONE_NEWNET = 0x40000000
+_NOBODY = 65534
 
 
 @contextlib.contextmanager
@@ -46,6 +50,117 @@ def test_a_group_that_the_system_cannot_afford_says_why(job, what, cause):
     job.meet("failed")
     assert_usable()
     assert_usable(dist.new_group())
+
+
+def status_field(name):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return dict(line.split(":", 1) for line in lines)[name].split()[0]
+
+
+def address_space(more_mib):
+    return limited(resource.RLIMIT_AS, (int(status_field("VmSize")) << 10) + (more_mib << 20))
+
+
+@contextlib.contextmanager
+def no_more_threads():
+    """RLIMIT_NPROC does not bind root, who becomes another user for all but files."""
+    root = os.getuid() == 0
+    if root:
+        os.setresuid(_NOBODY, _NOBODY, 0)
+        ctypes.CDLL(None).setfsuid(0)
+    try:
+        with limited(resource.RLIMIT_NPROC, 1):
+            yield
+    finally:
+        if root:
+            os.setresuid(0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("limit", "name"),
+    [
+        (lambda: address_space(16), r"ulimit -v \(RLIMIT_AS\) is \d+"),
+        (lambda: address_space(512), r"ulimit -v \(RLIMIT_AS\) is \d+"),
+        (lambda: address_space(1300), r"ulimit -v \(RLIMIT_AS\) is \d+"),
+        (no_more_threads, r"ulimit -u \(RLIMIT_NPROC\), which is 1, or the cgroup's pids\.max"),
+    ],
+    ids=["no room to load", "512 MiB", "1300 MiB", "threads"],
+)
+@on_ranks(2, init=False)
+def test_a_limit_that_leaves_no_room_to_start_is_named(job, limit, name):
+    with limit(), pytest.raises(RuntimeError, match=name):
+        job.init(store="first")
+    assert status_field("Threads") == "1"
+    job.init()
+    assert_usable()
+
+
+@pytest.mark.parametrize("mib", [1536, 1700, 2048, 4096])
+def test_a_small_job_runs_in_limited_address_space_or_is_refused(mib):
+    def attempt(job):
+        tensor = torch.ones(1 << 20)
+        with address_space(mib):
+            try:
+                job.init(timeout=3 if mib < 2048 else 60)
+            except RuntimeError as error:
+                return str(error)
+            dist.all_reduce(tensor, async_op=True).wait()
+        assert tensor.eq(2).all()
+        return ""
+
+    errors = run_ranks(attempt, init=False)
+    if mib >= 2048 or not any("ulimit -v" in error for error in errors):
+        assert errors == ["", ""]
+
+
+@on_ranks(3, over=TRANSPORTS)
+def test_a_group_has_its_threads_from_the_start(job):
+    groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
+    after, before = (job.rank + 1) % 3, (job.rank - 1) % 3
+    three, tensors, works = torch.full((20_000,), 3.0), [], []
+    with no_more_threads():
+        for group, tag in itertools.product(groups, range(60)):
+            tensors += [torch.zeros(20_000), torch.ones(20_000)]
+            works.append(dist.irecv(tensors[-2], before, group, tag))
+            works.append(dist.all_reduce(tensors[-1], group=group, async_op=True))
+        # Each of these callbacks holds a thread while it waits for the GIL.
+        futures = [work.get_future().then(lambda _: None) for work in works]
+        sends = [dist.isend(three, after, *pair) for pair in itertools.product(groups, range(60))]
+        for pending in futures + sends:
+            pending.wait()
+    assert all(tensor.eq(3).all() for tensor in tensors)
+
+
+@on_ranks(1)
+def test_a_group_whose_threads_cannot_start_is_refused(job):
+    with no_more_threads(), pytest.raises(dist.DistBackendError, match="ulimit -u"):
+        dist.new_group()
+    assert_usable()
+    assert_usable(dist.new_group())
+
+
+@on_ranks(2, init=False)
+def test_the_processs_limits_and_signals_stay_as_they_were(job):
+    faults = sum(1 << number - 1 for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE))
+    glibcs = 0b11 << 31
+
+    def state():
+        caught = int(status_field("SigCgt"), 16) & ~faults & ~glibcs
+        limits = Path("/proc/self/limits").read_text()
+        return limits, caught, status_field("SigIgn"), status_field("SigBlk")
+
+    urgent = []
+    signal.signal(signal.SIGURG, lambda *_: urgent.append(True))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    with limited(resource.RLIMIT_NOFILE, 300):
+        before = state()
+        job.init()
+        assert_usable()
+        assert state() == before
+        assert subprocess.check_output(["sh", "-c", "ulimit -n"]) == b"300\n"
+    assert signal.sigtimedwait([signal.SIGCHLD], 10).si_code == os.CLD_EXITED
+    signal.raise_signal(signal.SIGURG)
+    assert urgent == [True]
 
 
 @on_ranks(3, init=False, lost=[0])

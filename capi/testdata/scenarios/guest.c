@@ -1,6 +1,11 @@
 /* Living in someone else's process. */
+#define _GNU_SOURCE
 #include <dirent.h>
+#include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "check.h"
@@ -132,4 +137,170 @@ void dangling_empty_arrays(void) {
   OK(lccl_group_create(shared, 0, 1, OPTIONS(.global_ranks = (int *)4), &group));
   CHECK(!pthread_create(&thread, NULL, use_dangling_pointers, &group));
   CHECK(!pthread_join(thread, NULL));
+}
+
+static lccl_group alone(void) {
+  lccl_group group;
+  OK(lccl_store_create_in_memory(&shared));
+  OK(lccl_group_create(shared, 0, 1, NULL, &group));
+  return group;
+}
+
+void forking_before_the_first_call(void) {
+  int status;
+  pid_t child = fork();
+  check_usable(alone());
+  if (child == 0) exit(0);
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+/* The signals are blocked only after the library's threads have started. One that any of those
+ * took would end the process, or be lost. */
+void signals_by_sigwait(void) {
+  lccl_group group = join(NULL);
+  lccl_work work;
+  OK(lccl_barrier(group, &work));
+  finish(work);
+  int signals[] = {SIGTERM, SIGINT,  SIGHUP,  SIGQUIT, SIGUSR1, SIGALRM,
+                   SIGCHLD, SIGPROF, SIGPIPE, SIGURG,  SIGRTMAX};
+  for (size_t i = 0; i < LENGTH(signals); i++) {
+    sigset_t one;
+    sigemptyset(&one);
+    sigaddset(&one, signals[i]);
+    CHECK(!pthread_sigmask(SIG_BLOCK, &one, NULL) && !kill(getpid(), signals[i]));
+    sleep_ms(5); /* for another thread to take it */
+    check_usable(group);
+    CHECK(sigtimedwait(&one, NULL, &(struct timespec){0}) == signals[i]);
+  }
+}
+
+static rlim_t set_limit(int resource, rlim_t soft) {
+  struct rlimit limit;
+  CHECK(!getrlimit(resource, &limit));
+  CHECK(!setrlimit(resource, &(struct rlimit){soft, limit.rlim_max}));
+  return limit.rlim_cur;
+}
+
+static void *keep_mask(void *unused) {
+  sigset_t all, before, after;
+  sigfillset(&all);
+  CHECK(!pthread_sigmask(SIG_SETMASK, &all, NULL) && !pthread_sigmask(SIG_SETMASK, NULL, &before));
+  check_usable(alone());
+  CHECK(!pthread_sigmask(SIG_SETMASK, NULL, &after));
+  for (int s = 1; s < NSIG; s++) CHECK(sigismember(&before, s) == sigismember(&after, s));
+  return unused;
+}
+
+void masks_and_limits_stay(void) {
+  set_limit(RLIMIT_NOFILE, 200);
+  for (int i = 0; i < 2; i++) { /* The first starts the runtime, and the second finds it running. */
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, keep_mask, NULL) && !pthread_join(thread, NULL));
+  }
+  CHECK(set_limit(RLIMIT_NOFILE, 200) == 200);
+}
+
+static long status_field(const char *format) {
+  char line[256];
+  long value = -1;
+  FILE *status = fopen("/proc/self/status", "r");
+  while (fgets(line, sizeof line, status) != NULL) sscanf(line, format, &value);
+  fclose(status);
+  return value;
+}
+
+/* RLIMIT_NPROC does not bind root. */
+static void become_a_plain_user(void) { CHECK(getuid() != 0 || !setuid(65534)); }
+
+void limits_before_the_first_call(void) {
+  const struct {
+    int resource;
+    rlim_t soft;
+    const char *name;
+  } limits[] = {
+      {RLIMIT_AS, (status_field("VmSize: %ld") << 10) + (1 << 30), "ulimit -v (RLIMIT_AS) is"},
+      {RLIMIT_DATA, (status_field("VmData: %ld") << 10) + (1 << 25), "ulimit -d (RLIMIT_DATA) is"},
+      {RLIMIT_NPROC, 1, "ulimit -u (RLIMIT_NPROC), which is 1,"},
+      {RLIMIT_NOFILE, 4, "ulimit -n (RLIMIT_NOFILE) is 4"},
+  };
+  become_a_plain_user();
+  for (size_t i = 0; i < LENGTH(limits); i++) {
+    rlim_t before = set_limit(limits[i].resource, limits[i].soft);
+    FAILS(lccl_initialize(), LCCL_ERROR_SYSTEM, limits[i].name);
+    FAILS(lccl_store_create_in_memory(&shared), LCCL_ERROR_SYSTEM, limits[i].name);
+    set_limit(limits[i].resource, before);
+    CHECK(status_field("Threads: %ld") == 1);
+  }
+  OK(lccl_initialize());
+  check_usable(alone());
+}
+
+/* Whatever the limit, Go's runtime either starts or is not let start. */
+void every_limit_on_address_space(void) {
+  int started = 0, refused = 0;
+  for (rlim_t mib = 1200; mib < 2400; mib += 13) {
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+      lccl_group group;
+      set_limit(RLIMIT_AS, (status_field("VmSize: %ld") << 10) + (mib << 20));
+      lccl_status made = lccl_store_create_in_memory(&shared);
+      if (made == LCCL_OK) made = lccl_group_create(shared, 0, 1, NULL, &group);
+      if (made == LCCL_OK) check_usable(group);
+      if (made != LCCL_OK) FAILS(made, LCCL_ERROR_SYSTEM, "ulimit -v");
+      _exit(made == LCCL_OK ? 0 : 100);
+    }
+    CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status));
+    CHECK(WEXITSTATUS(status) == 0 || WEXITSTATUS(status) == 100);
+    ++*(WEXITSTATUS(status) == 0 ? &started : &refused);
+  }
+  CHECK(started > 0 && refused > 0);
+}
+
+/* Go's heap has to grow by more than one step of 64 MiB after the program has taken all else. */
+void address_space_used_up_by_the_program(void) {
+  static char value[1 << 20];
+  char key[16];
+  lccl_group group = alone(), another;
+  set_limit(RLIMIT_AS, status_field("VmSize: %ld") << 10);
+  for (int i = 0; i < 80; i++) {
+    while (mmap(NULL, 1 << 16, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED)
+      continue;
+    snprintf(key, sizeof key, "%d", i);
+    OK(lccl_store_set(shared, key, value, sizeof value, HANG_MS));
+  }
+  check_usable(group);
+  FAILS(lccl_group_create(shared, 0, 1, OPTIONS(.name = "another"), &another), LCCL_ERROR_SYSTEM,
+        "ulimit -v");
+}
+
+enum { CALLBACKS = 20 };
+static pthread_barrier_t all_running;
+
+static void meet_the_others(void *context, lccl_status status, const char *message) {
+  (void)context, (void)message;
+  CHECK(status == LCCL_OK);
+  pthread_barrier_wait(&all_running);
+}
+
+/* There are more of them than the threads that callbacks start with. */
+void callbacks_that_wait_for_each_other(void) {
+  lccl_group group = join(NULL);
+  int values[CALLBACKS] = {0}, receiving = my_rank() == 0;
+  Dl_info own; /* The callbacks may still be returning when the loader closes this library. */
+  CHECK(dladdr(&all_running, &own) && dlopen(own.dli_fname, RTLD_NOW | RTLD_NODELETE));
+  CHECK(!pthread_barrier_init(&all_running, NULL, CALLBACKS + 1));
+  for (int tag = 0; receiving && tag < CALLBACKS; tag++) {
+    lccl_work work;
+    OK(lccl_recv(group, &values[tag], 1, LCCL_INT32, 1, tag, &work));
+    OK(lccl_work_on_done(work, meet_the_others, NULL));
+    OK(lccl_work_release(work));
+  }
+  check_usable(group);
+  for (int tag = 0; !receiving && tag < CALLBACKS; tag++) {
+    OK(lccl_send(group, &tag, 1, LCCL_INT32, 0, tag, NULL));
+  }
+  if (receiving) pthread_barrier_wait(&all_running);
+  for (int tag = 0; receiving && tag < CALLBACKS; tag++) CHECK(values[tag] == tag);
+  check_usable(group);
 }

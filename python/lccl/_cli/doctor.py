@@ -146,14 +146,14 @@ def _machine(core: _Core) -> Iterator[_Finding]:
 
 
 def _limits() -> Iterator[_Finding]:
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if files < _FEW_FILES:
-        advice = "Each group and connection takes some. Raise the hard limit, `ulimit -Hn`."
+        advice = "Each group and connection takes some. Raise the limit, `ulimit -n`."
         yield _Finding("open files", f"at most {files}", "warn", advice)
     else:
         yield _Finding("open files", f"at most {files}", "ok")
     for name, limit, flag, effect in (
-        ("address space", resource.RLIMIT_AS, "-v", "Go reserves far more than it uses"),
+        ("address space", resource.RLIMIT_AS, "-v", "lccl reserves 1.5 GiB, and uses little"),
         ("file size", resource.RLIMIT_FSIZE, "-f", "Shared memory counts as a file"),
     ):
         most = resource.getrlimit(limit)[0]
