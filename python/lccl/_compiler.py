@@ -1,22 +1,46 @@
 """Compiles the shim against the running torch, with nothing but a C++ compiler."""
 
 import os
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
+from lccl import _native
+
+# The minor releases of torch against whose headers `make check-shim` compiles the shim.
+RELEASES = [(2, minor) for minor in range(11, 17)]
+
 _QUOTED_LINES = 30
+_COMPILER_ADVICE = "Set CXX to g++ 11 or later, or to a clang++ as recent."
+# What the shim needs of a compiler, with nothing of torch's or of lccl's.
+_PROBE = """
+#include <variant>
+std::variant<int> known;
+#if __cplusplus > 201703L
+#include <concepts>
+#include <span>
+#endif
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 11
+#error this g++ is too old
+#endif
+"""
 
 
-def flags() -> list[str]:
-    """Return the options that shape the binary. None is a path."""
-    release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+def _running_release() -> tuple[int, int]:
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def flags(release: tuple[int, int] | None = None) -> list[str]:
+    """Return the options that shape the binary, for the running torch unless another is named."""
+    release = release or _running_release()
     return [
         "-std=c++20" if release >= (2, 12) else "-std=c++17",
         "-O2",
@@ -44,14 +68,10 @@ class Compiler:
         for folder in self._header_folders:
             options += ["-isystem", str(folder)]
 
-        def compile_unit(unit: Path) -> str:
-            output = str(scratch / f"{unit.stem}.o")
-            self._run([*options, "-c", str(unit), "-o", output], scratch)
-            return output
-
-        units = sorted(sources.glob("*.cpp"), key=lambda unit: -unit.stat().st_size)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_unit, units))
+        objects = []
+        for unit in sorted(sources.glob("*.cpp")):
+            objects.append(str(scratch / f"{unit.stem}.o"))
+            self._run([*options, "-c", str(unit), "-o", objects[-1]], scratch)
 
         extension = scratch / "shim.so"
         link = ["-shared", *objects, "-o", str(extension), str(library)]
@@ -63,28 +83,64 @@ class Compiler:
         return extension
 
     def _run(self, arguments: list[str], scratch: Path) -> None:
-        name = shlex.join(self._command)
-        advice = "Set CXX to g++ 11 or later, or to a clang++ as recent."
-        try:
-            result = subprocess.run(
-                [*self._command, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, "TMPDIR": str(scratch)},
-                errors="replace",
-                check=False,
-            )
-        except OSError as error:
-            raise RuntimeError(f"lccl: cannot run {name}: {error}. {advice}") from error
+        result = self._attempt(arguments, scratch)
         if result.returncode != 0:
             lines = result.stdout.splitlines()
             first_error = next((n for n, line in enumerate(lines) if "error" in line), 0)
             raise RuntimeError(
-                f"lccl: {name} failed with status {result.returncode} on lccl's C++ shim for "
-                f"torch {torch.__version__}. {advice} It said:\n"
+                f"lccl: {shlex.join(self._command)} failed with status {result.returncode} on "
+                f"lccl's C++ shim for torch {torch.__version__}. "
+                f"{self._diagnose(result, scratch)} It said:\n"
                 + "\n".join(lines[first_error : first_error + _QUOTED_LINES])
             )
+
+    def _attempt(
+        self, arguments: list[str], scratch: Path, source: str = ""
+    ) -> subprocess.CompletedProcess[str]:
+        try:
+            return subprocess.run(
+                [*self._command, *arguments],
+                input=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, "TMPDIR": str(scratch), "LC_ALL": "C"},
+                errors="replace",
+                check=False,
+            )
+        except OSError as error:
+            advice = _lack_of_resources(str(error)) or _COMPILER_ADVICE
+            name = shlex.join(self._command)
+            raise RuntimeError(f"lccl: cannot run {name}: {error}. {advice}") from error
+
+    def _diagnose(self, result: subprocess.CompletedProcess[str], scratch: Path) -> str:
+        """Say what is at fault: the machine, the compiler, the release of torch, or lccl."""
+        ending = signal.strsignal(-result.returncode) if result.returncode < 0 else ""
+        if lack := _lack_of_resources(f"{result.stdout}\n{ending}"):
+            return lack
+        probe = [*flags(), "-fsyntax-only", "-x", "c++", "-"]
+        if self._attempt(probe, scratch, _PROBE).returncode != 0:
+            return f"It cannot compile a few lines of standard C++ either. {_COMPILER_ADVICE}"
+        if _running_release() not in RELEASES:
+            oldest, newest = ("{}.{}".format(*RELEASES[end]) for end in (0, -1))
+            return (
+                f"This lccl is checked against torch {oldest} to {newest}: "
+                "install one of those, or a later lccl."
+            )
+        return (
+            "The compiler works, so lccl's source does not fit this build of torch. "
+            "That is a bug in lccl: please report it."
+        )
+
+
+def _lack_of_resources(output: str) -> str:
+    """Return what the machine ran out of, if the compiler's output tells."""
+    if re.search(r"out of memory|memory exhausted|allocate memory|failed to map|Killed", output):
+        return f"It ran out of memory, of which it needs about 2 GiB.{_native.memory_limits()}"
+    if "Resource temporarily unavailable" in output:
+        return "It met the limit on processes: ulimit -u (RLIMIT_NPROC), or the cgroup's pids.max."
+    if re.search("No space left|quota exceeded", output):
+        return "The cache's disk is full: make room, or set XDG_CACHE_HOME to another folder."
+    return ""
 
 
 def _find_command() -> list[str]:

@@ -15,6 +15,8 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
+import uuid
 from pathlib import Path
 from types import ModuleType
 from typing import IO
@@ -29,12 +31,13 @@ _HEADER = _PACKAGE / "include" / "lccl.h"
 _PREBUILT = _PACKAGE / "prebuilt"
 _MODULE = "lccl._C"
 _FORMAT = 1  # Of the cache's layout, and of the names in it.
+_LONGEST_COMPILE = 24 * 60 * 60  # Seconds. It allows for nodes whose clocks differ.
 
 _loading = threading.Lock()
 
 
 def load() -> ModuleType:
-    """Return the shim for the running torch, compiling it if need be. This starts Go's runtime."""
+    """Return the shim for the running torch, compiling it if need be."""
     with _loading:
         if _MODULE not in sys.modules:
             sys.modules[_MODULE] = _load()
@@ -56,7 +59,8 @@ def _load() -> ModuleType:
         return _import(cached)
     except ImportError as error:
         raise RuntimeError(
-            f"lccl: cannot load {cached}: {error}. Delete that file to have it compiled again."
+            f"lccl: cannot load {cached}: {error}.{_native.memory_limits()} "
+            "Delete that file to have it compiled again."
         ) from error
 
 
@@ -85,16 +89,19 @@ def _compile_once(target: Path) -> None:
     """Create `target`, unless another process does so first. It appears whole or not at all."""
     compiler = _compiler.Compiler()
     scratch_prefix = f"{target.name}.tmp"
+    own_prefix = f"{scratch_prefix}-{_kernel_id()}-"
     try:
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with target.with_name(f"{target.name}.lock").open("a") as lock:
-            if _acquire(lock):
-                # Only the lock's holder compiles, so these are from compiles that were killed.
-                for leftover in target.parent.glob(f"{scratch_prefix}*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
+            # On some cluster file systems a lock holds only within its node. So holding it proves
+            # that this node's other compiles were killed, and nothing about other nodes' compiles.
+            locked = _acquire(lock)
+            for other in target.parent.glob(f"{scratch_prefix}*"):
+                if (locked and other.name.startswith(own_prefix)) or _abandoned(other):
+                    shutil.rmtree(other, ignore_errors=True)
             if target.is_file():
                 return
-            with tempfile.TemporaryDirectory(prefix=scratch_prefix, dir=target.parent) as scratch:
+            with tempfile.TemporaryDirectory(prefix=own_prefix, dir=target.parent) as scratch:
                 sys.stderr.write(
                     f"lccl: compiling the C++ shim for torch {torch.__version__} into "
                     f"{target.parent}; this happens once, and takes a minute or so\n"
@@ -103,12 +110,40 @@ def _compile_once(target: Path) -> None:
                 built = compiler.build(_SOURCES, _HEADER, _native.LIBRARY, Path(scratch))
                 with built.open("rb") as file:
                     os.fsync(file.fileno())
-                built.replace(target)
+                _publish(built, target)
     except OSError as error:
         raise RuntimeError(
             f"lccl: cannot keep lccl's C++ shim in {target.parent}: {error}. "
             "Set XDG_CACHE_HOME to a folder that you can write to."
         ) from error
+
+
+def _kernel_id() -> str:
+    """Identify the kernel that grants this process its locks. Nodes may share a host name."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return str(uuid.uuid4())
+
+
+def _abandoned(scratch: Path) -> bool:
+    try:
+        return time.time() - scratch.stat().st_mtime > _LONGEST_COMPILE
+    except OSError:  # Its owner has just removed it.
+        return False
+
+
+def _publish(built: Path, target: Path) -> None:
+    """Give `built` its name, unless another node was faster.
+
+    Replacing that node's file would take it from under the processes that have it loaded: on NFS
+    they would die of SIGBUS.
+    """
+    try:
+        os.link(built, target)
+    except OSError:
+        if not target.is_file():  # The file system has no hard links.
+            built.replace(target)
 
 
 def _acquire(lock: IO[str]) -> bool:

@@ -4,6 +4,7 @@ The real shim takes a minute or so, and came this same way before the first test
 real compiler, cache and loader a source that compiles in a second.
 """
 
+import fcntl
 import os
 import shlex
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lccl import _shim
+from lccl import _compiler, _shim
 from ranks import on_ranks, run_ranks
 
 MODULE = """
@@ -106,6 +107,34 @@ def test_a_waiting_rank_takes_over_from_one_that_is_killed(job, cache):
     assert contents(cache) == [".lock", ".so"]
 
 
+@on_ranks(2, init=False)
+def test_nodes_whose_locks_are_their_own_leave_each_others_compiles_alone(job, cache):
+    fcntl.flock = lambda *_: None
+    _shim._kernel_id = lambda: f"node{job.rank}"
+    if job.rank == 0:
+        started, done = (shlex.quote(str(job.folder / f"{n}.event")) for n in ("compiling", "done"))
+        slowly = f'touch {started}; until [ -e {done} ]; do sleep 0.05; done; exec g++ "$@"'
+        os.environ["CXX"] = shlex.join(["sh", "-c", slowly, "sh"])
+    else:
+        job.expect("compiling")
+    try:
+        answer, shim = load(job)
+        loaded = shim.stat().st_ino
+    finally:
+        job.announce("done")
+    job.meet("loaded")
+    assert (answer, shim.stat().st_ino) == (42, loaded)
+    assert contents(cache) == [".lock", ".so"]
+
+
+def test_what_another_node_left_long_ago_is_removed(cache):
+    left = cache / f"{_shim._file_name()}.tmp-another-node"
+    left.mkdir(parents=True)
+    os.utime(left, (0, 0))
+    load_in_a_new_process()
+    assert contents(cache) == [".lock", ".so"]
+
+
 def test_a_prebuilt_shim_is_preferred_unless_it_cannot_load(cache, tmp_path, monkeypatch):
     _, cached = load_in_a_new_process()
     monkeypatch.setattr(_shim, "_PREBUILT", tmp_path)
@@ -157,6 +186,26 @@ def test_a_failed_compile_quotes_the_compiler_and_keeps_nothing(job, sources, ca
     with pytest.raises(RuntimeError, match=r"(?s)failed with status 1.*this torch is too new"):
         _shim.load()
     assert contents(cache) == [".lock"]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "known", "blamed"),
+    [
+        ("g++", True, "a bug in lccl"),
+        ("g++", False, r"checked against torch 2\.0 to 2\.1"),
+        ("""sh -c 'exec g++ "$@" -std=c++98' sh""", True, r"Set CXX to g\+\+ 11"),
+        ("sh -c 'kill -9 $$'", True, "ran out of memory"),
+        ("sh -c 'echo No space left on device; false'", True, "disk is full"),
+    ],
+)
+@on_ranks(1, init=False)
+def test_a_failed_compile_blames_what_is_at_fault(job, sources, compiler, known, blamed):
+    (sources / "answer.cpp").write_text("struct Backend { void abort() override; };\n")
+    _compiler.RELEASES = [_compiler._running_release()] if known else [(2, 0), (2, 1)]
+    os.environ["CXX"] = compiler
+    with pytest.raises(RuntimeError, match=blamed) as error:
+        _shim.load()
+    assert ("Set CXX" in str(error.value)) == ("Set CXX" in blamed)
 
 
 def test_a_damaged_cache_names_the_file_to_delete():
