@@ -32,7 +32,7 @@ sources = $(shell find . \( -name '.?*' -o -name site-packages -o -path ./out \)
 .DELETE_ON_ERROR:
 .PHONY: test-gpu-sim test-gpu-sim-go test-gpu-sim-python gpu-downloads
 .PHONY: help demo test test-go test-python test-programs test-ranks test-torch test-arm64 chaos bench lint lint-go lint-python lint-c \
-	test-gpu test-gpu-pack lib install wheel dev venv editable-files redis nvidia golangci-lint clean FORCE
+	check-shim test-gpu test-gpu-pack lib install wheel dev venv editable-files redis nvidia golangci-lint clean FORCE
 
 define HELP
 make demo       train a small transformer on lccl and on Gloo, and compare them
@@ -41,6 +41,8 @@ make test-gpu-sim
                 run only those that check GPU code, on doubles of NVIDIA's libraries
 make test-torch TORCH=2.11
                 run the Python tests on that release of torch, in an environment of its own
+make check-shim compile the shim against the headers of every supported release of torch;
+                TORCH="2.11 2.14" names fewer
 make test-gpu   test every CUDA backend on this machine's GPUs, and time them beside torch's NCCL;
                 GPU_ARGS=--help lists the options
 make test-gpu-pack
@@ -158,6 +160,9 @@ test-ranks:
 test-torch:
 	$(if $(TORCH),,$(error name a release of torch, as in: make test-torch TORCH=2.11))
 	@$(MAKE) --no-print-directory test-python VENV=.venv-torch-$(TORCH) TORCH_RELEASE=$(TORCH)
+
+check-shim: $(VENV)/.torch
+	PYTHONPATH=python $(BIN)/python build/check_shim.py out/torch-headers $(TORCH)
 
 test-gpu: $(VENV)/.torch
 	@$(BIN)/python build/test_gpu.py --probe
