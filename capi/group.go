@@ -153,7 +153,10 @@ func lcclgo_group_on_failure(handle C.lccl_group, callback C.lccl_work_callback,
 		if callback == nil {
 			return null("callback")
 		}
-		g.OnFailure(func(err error) { callBack(callback, context, err) })
+		g.OnFailure(func(err error) {
+			defer takeCallbackThread()()
+			callBack(callback, context, err)
+		})
 		return nil
 	})
 }

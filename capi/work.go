@@ -46,7 +46,6 @@ func lcclgo_work_on_done(handle C.lccl_work, callback C.lccl_work_callback, cont
 }
 
 func callBack(callback C.lccl_work_callback, context C.uintptr_t, err error) {
-	defer takeCallbackThread()()
 	if err == nil {
 		C.bridge_work_done(callback, context, C.LCCL_OK, nil)
 		return

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"lccl/internal/threads"
 	"lccl/work"
 )
 
@@ -39,6 +40,7 @@ type Place struct {
 	// previous is what thread was in before it entered this place.
 	previous *Place
 	thread   int
+	giveBack func() // the thread
 	left     atomic.Bool
 }
 
@@ -145,6 +147,7 @@ func (g *Group) reserve(after ...*task) *Place {
 
 // Enter makes what this thread issues the callback's, until [Place.Leave] on the same thread.
 func (p *Place) Enter() {
+	p.giveBack = threads.Take()
 	runtime.LockOSThread()
 	p.previous, p.thread = currentPlace(), unix.Gettid()
 	p.outer = cmp.Or(p.outer, p.previous)
@@ -178,6 +181,7 @@ func (p *Place) Leave() {
 	}
 	entered.count.Add(-1)
 	runtime.UnlockOSThread()
+	p.giveBack()
 	p.left.Store(true)
 	p.parent.Store(nil) // or a long run of callbacks would keep all its places
 	p.vacate()

@@ -50,9 +50,11 @@ type describedSetting struct {
 	Problem string `json:"problem"`
 }
 
+const redisPassword = "LCCL_REDIS_PASSWORD"
+
 // Describe says, as a JSON object, how the engine would run on this machine with
 // the given environment, which is in the form of [os.Environ]. It is what
-// `lccl doctor` shows. It sends nothing, and never includes LCCL_SECRET's value.
+// `lccl doctor` shows. It sends nothing, and never includes a secret's value.
 func Describe(environment []string) ([]byte, error) {
 	values := map[string]string{}
 	for _, entry := range slices.Backward(environment) { // getenv finds the first of a name
@@ -60,7 +62,7 @@ func Describe(environment []string) ([]byte, error) {
 			values[name] = value
 		}
 	}
-	known := map[string]bool{traceDirectory: true}
+	known := map[string]bool{traceDirectory: true, "LCCL_JOB_ID": true, redisPassword: true}
 	note := func(name string) string {
 		known[name] = true
 		return values[name]
@@ -78,7 +80,7 @@ func Describe(environment []string) ([]byte, error) {
 	}
 	for _, name := range slices.Compact(names) {
 		one := describedSetting{Name: name, Known: known[name], Set: values[name] != ""}
-		if one.Known && one.Set && name != "LCCL_SECRET" {
+		if one.Known && one.Set && name != "LCCL_SECRET" && name != redisPassword {
 			one.Value, one.Problem = values[name], problem(checkSetting(name, values[name]))
 		}
 		d.Settings = append(d.Settings, one)
