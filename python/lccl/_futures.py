@@ -72,6 +72,7 @@ class _Chain:
             return self._waiting.popleft()[1] if self._running else None
 
 
+# The chain of each future, and of each work that has been asked for one.
 _chains: weakref.WeakKeyDictionary[Any, _Chain] = weakref.WeakKeyDictionary()
 _UNKNOWN = _C.Source([])
 
@@ -110,7 +111,8 @@ def _wait_in_lccl(future: Any) -> Any:
 
 def _future_of_work(work: dist.Work) -> Any:
     future = _get_future(work)
-    _chains[future] = _Chain(_C.Source(work))
+    # Each call gives a new Python object for the same future.
+    _chains[future] = _chains.setdefault(work, _Chain(_C.Source(work)))
     return future
 
 

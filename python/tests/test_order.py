@@ -94,3 +94,16 @@ def test_a_callback_that_has_no_place_never_swaps_silently(job, source):
         future.set_result(None)
     eventually(done.done)
     assert (own.item(), called.item()) == (1, 100)
+
+
+@on_ranks(2)
+def test_callbacks_keep_their_order_whichever_call_gave_the_future(job):
+    if job.rank == 1:
+        job.expect("added")
+    work, tensors = dist.barrier(async_op=True), [torch.full((1,), 10.0**i) for i in range(3)]
+    first, second = work.get_future(), work.get_future()
+    for future, tensor in zip((first, second, first), tensors, strict=True):
+        future.then(lambda _, tensor=tensor: dist.all_reduce(tensor))
+    job.announce("added")
+    dist.barrier()
+    assert torch.cat(tensors).tolist() == [2, 20, 200]

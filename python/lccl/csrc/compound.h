@@ -14,23 +14,31 @@
 
 namespace lccl {
 
-// Whether two tensors may share memory. Strided elements count as covering the gaps between them.
-inline bool mayOverlap(const at::Tensor &one, const at::Tensor &other) {
-  auto start = [](const at::Tensor &t) { return reinterpret_cast<uintptr_t>(t.const_data_ptr()); };
-  auto end = [&](const at::Tensor &t) {
-    return start(t) + at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.itemsize());
-  };
-  return one.numel() != 0 && other.numel() != 0 && start(one) < end(other) &&
-         start(other) < end(one);
-}
+// The memory that a tensor may use. Strided elements count as covering the gaps between them.
+struct Extent {
+  explicit Extent(const at::Tensor &tensor)
+      : dtype(tensor.scalar_type()),
+        start(reinterpret_cast<uintptr_t>(tensor.const_data_ptr())),
+        end(start + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                     tensor.itemsize())) {}
+
+  bool overlaps(const Extent &other) const {
+    return std::max(start, other.start) < std::min(end, other.end);
+  }
+
+  at::ScalarType dtype;
+  uintptr_t start, end;
+};
 
 // lccl sees the tensors of one dtype at a time, and so cannot tell that two dtypes share memory.
 inline void requireApart(at::TensorList outputs, at::TensorList others) {
-  for (const at::Tensor &output : outputs) {
-    for (const at::Tensor &other : others) {
-      if (output.dtype() != other.dtype() && mayOverlap(output, other)) {
-        fail<c10::ValueError>("a coalesced call's tensors of ", output.scalar_type(), " and ",
-                              other.scalar_type(), " share memory");
+  std::vector<Extent> extents(others.begin(), others.end());
+  for (const at::Tensor &tensor : outputs) {
+    Extent output(tensor);
+    for (const Extent &other : extents) {
+      if (output.dtype != other.dtype && output.overlaps(other)) {
+        fail<c10::ValueError>("a coalesced call's tensors of ", output.dtype, " and ", other.dtype,
+                              " share memory");
       }
     }
   }
@@ -47,7 +55,7 @@ inline Finisher copier(const at::Tensor &source, const std::vector<at::Tensor> &
     for (const at::Tensor &other : targets) {
       bool same =
           other.const_data_ptr() == target.const_data_ptr() && other.strides() == target.strides();
-      if (!same && mayOverlap(target, other)) {
+      if (!same && Extent(target).overlaps(Extent(other))) {
         fail<c10::ValueError>("broadcast: the tensors share some of their memory");
       }
     }
