@@ -146,7 +146,7 @@ def test_abort_hooks_run_once_before_a_failure_is_reported(job, ending):
     def look():
         calls.append(backend_of().get_error())
 
-    assert group.supports_abort_hooks
+    assert getattr(group, "supports_abort_hooks", True)  # torch 2.14 has hooks, but not this.
     group.register_abort_hook(1, lambda: 1 / 0)
     group.register_abort_hook(2, look)
     group.register_abort_hook(3, lambda: calls.append("unregistered"))

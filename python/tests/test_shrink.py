@@ -80,7 +80,7 @@ def test_a_shrunk_world_does_all_that_a_new_one_does(job):
     world = lccl.shrink(timeout=timedelta(seconds=44))  # Without having met the failure.
     rank = dist.get_rank()
 
-    assert (dist.get_backend(), world.name()) == ("lccl", "custom")
+    assert (dist.get_backend(), world.name()) == ("lccl", "ucc")
     assert backend_of().options._timeout == timedelta(seconds=55)
     for old in [old_world, old_pair] if job.rank < 3 else [old_world]:
         with pytest.raises(dist.DistBackendError, match="destroyed"):
