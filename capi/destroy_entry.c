@@ -28,7 +28,12 @@ static void *leave_groups(void *unused) {
 static void at_exit(void) {
   pthread_t thread;
   struct timespec deadline;
-  if (bridge_forked() || pthread_create(&thread, NULL, leave_groups, NULL) != 0) return;
+  if (bridge_forked()) return;
+  if (pthread_create(&thread, NULL, leave_groups, NULL) != 0) {
+    lccl_leave_groups(); /* At the limit on threads, the small risk is better than counting as dead.
+                          */
+    return;
+  }
   do {
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += 3;

@@ -16,9 +16,11 @@
 #include <future>
 #include <mutex>
 #include <set>
+#include <system_error>
 #include <thread>
 #include <utility>
 
+#include "errors.h"
 #include "lccl.h"
 
 namespace lccl {
@@ -195,7 +197,12 @@ auto runInterruptibly(Call call) {
   auto result = task.get_future();
   WithoutGil released;
   if (handlesSignals()) {
-    std::thread(std::move(task)).detach();
+    try {
+      std::thread(std::move(task)).detach();
+    } catch (const std::system_error &error) {
+      fail<c10::DistBackendError>("cannot start a thread (", error.what(),
+                                  "): see ulimit -u and -v, and the cgroup's pids.max");
+    }
   } else {
     task();
   }
