@@ -112,18 +112,6 @@ type Communicator interface {
 	Close() error
 }
 
-// A Sprinter is a Communicator with a shortcut for a small [AllReduce] of
-// contiguous buffers, for any op but [PremulSum]. Ranks need not all take it.
-type Sprinter interface {
-	// SprintLimit returns the most bytes that the shortcut takes, which may be 0.
-	SprintLimit() int
-	// SetOff begins collective seq, unless it returns false.
-	SetOff(seq uint64, dtype DType, op ReduceOp, in []byte) bool
-	// Finish follows SetOff, with the same in, and waits for a few microseconds at most. If it
-	// returns false, it has written nothing, and the same operation must be the next to Start.
-	Finish(out, in []byte) bool
-}
-
 // A Flusher is a Communicator whose finished operations may leave data on their way,
 // which would be lost if the process, or its host, ended at once.
 type Flusher interface {

@@ -29,7 +29,7 @@ var (
 	ErrSystem = errors.New("system error")
 )
 
-// A Fault is a failure that can be laid at the door of particular ranks.
+// A Fault is a failure that can be attributed to particular ranks.
 type Fault struct {
 	// Class is one of this package's Err values.
 	Class error

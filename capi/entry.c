@@ -1,4 +1,4 @@
-/* The doors into Go. */
+/* The entry points into Go. */
 #include "enter.h"
 
 int lccl_version(void) { return LCCL_VERSION; }

@@ -24,11 +24,11 @@ func TestAbortFailsExactlyTheCliquesOfTheDead(t *testing.T) {
 	spared, evicted := j.hold(t, j.key(t, "", 0, 1)), j.hold(t, j.key(t, "", 0, 3, 4))
 	release(cached)
 	require.NoError(t, evicted[2].Close())
-	blocked := inBackground(func() (any, error) { return nil, rollCall(held[0]) })
+	blocked := inBackground(func() (any, error) { return nil, gatherIDs(held[0]) })
 
 	a.abort(dead.self, 12345)
 	requireFault(t, errorOf(blocked()), backends.ErrPeerLost, 2)
-	requireFault(t, rollCall(held[1]), backends.ErrPeerLost, 2)
+	requireFault(t, gatherIDs(held[1]), backends.ErrPeerLost, 2)
 	requireFault(t, cached[1].Communicator().Err(), backends.ErrPeerLost, 0, 2)
 	requireFault(t, evicted[0].Communicator().Err(), backends.ErrPeerLost, 1)
 	requireWorks(t, spared)
@@ -71,7 +71,7 @@ func TestAProcessOutlivesItsOwnAbort(t *testing.T) {
 	j := job{h}
 	before := j.hold(t, j.key(t, "", 0))
 	h.abort(h.self)
-	requireFault(t, rollCall(before[0]), backends.ErrPeerLost, 0)
+	requireFault(t, gatherIDs(before[0]), backends.ErrPeerLost, 0)
 	requireWorks(t, j.hold(t, j.key(t, "", 0)))
 }
 
@@ -167,7 +167,7 @@ func (s *scene) play(ctx context.Context, id int) (err error) {
 	}
 	slices.SortFunc(locks, func(a, b *Lock) int { return a.Key().Compare(b.Key()) })
 	for _, l := range locks {
-		note(l.Key(), nil, rollCall(l))
+		note(l.Key(), nil, gatherIDs(l))
 	}
 	for _, l := range locks {
 		if s.closing[l.Key()] || l.Key().Tag() != "" {

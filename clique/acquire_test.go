@@ -85,7 +85,7 @@ func TestConcurrentRunsTakeTurns(t *testing.T) {
 				return nil, err
 			}
 			uses[rank]++
-			err = rollCall(l)
+			err = gatherIDs(l)
 			l.Release()
 			if err != nil {
 				return nil, err
@@ -126,7 +126,7 @@ func TestCloseSparesOtherHolders(t *testing.T) {
 	assert.ErrorIs(t, locks[1].Communicator().Err(), backends.ErrClosed)
 	assert.ErrorIs(t, locks[0].Communicator().Err(), backends.ErrClosed, "nobody can use it again")
 	assert.NoError(t, locks[2].Communicator().Err())
-	assert.ErrorIs(t, rollCall(locks[2]), backends.ErrPeerLost)
+	assert.ErrorIs(t, gatherIDs(locks[2]), backends.ErrPeerLost)
 	requireWorks(t, j.hold(t, key))
 }
 
@@ -163,7 +163,7 @@ func TestDestroy(t *testing.T) {
 	h.backend.Destroy()
 	assert.ErrorIs(t, errorOf(waiting()), backends.ErrClosed)
 	assert.ErrorIs(t, cached[0].Communicator().Err(), backends.ErrClosed)
-	assert.ErrorIs(t, rollCall(held[0]), backends.ErrClosed)
+	assert.ErrorIs(t, gatherIDs(held[0]), backends.ErrClosed)
 	release(held)
 	assert.ErrorIs(t, errorOf(h.acquire(within(t, hang), request)), backends.ErrClosed)
 	assert.Zero(t, h.entries())

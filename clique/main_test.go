@@ -186,8 +186,8 @@ func release(locks []*Lock) {
 // sequences numbers the collectives of each communicator, across holds.
 var sequences sync.Map
 
-// rollCall all-gathers the members' ids, and checks them against the key.
-func rollCall(l *Lock) error {
+// gatherIDs all-gathers the members' ids, and checks them against the key.
+func gatherIDs(l *Lock) error {
 	comm, members := l.Communicator(), l.Key().Members()
 	seq, _ := sequences.LoadOrStore(comm, new(atomic.Uint64))
 	ids := make([]int64, comm.Size())
@@ -217,5 +217,5 @@ func rollCall(l *Lock) error {
 
 func requireWorks(t *testing.T, locks []*Lock) {
 	t.Helper()
-	all(t, len(locks), func(rank int) (any, error) { return nil, rollCall(locks[rank]) })
+	all(t, len(locks), func(rank int) (any, error) { return nil, gatherIDs(locks[rank]) })
 }

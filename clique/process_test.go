@@ -108,7 +108,7 @@ func runRank(ctx context.Context, s store.Store, backend backends.Collectives, r
 		return err
 	}
 
-	lost := rollCall(world)
+	lost := gatherIDs(world)
 	Abort(incarnations[2])
 	for _, err := range []error{lost, errorOf(Acquire(ctx, request))} {
 		var fault *backends.Fault
@@ -116,7 +116,7 @@ func runRank(ctx context.Context, s store.Store, backend backends.Collectives, r
 			return fmt.Errorf("rank %d was not told that rank 2 died: %w", rank, err)
 		}
 	}
-	return rollCall(child)
+	return gatherIDs(child)
 }
 
 func splitKey(id backends.UniqueID, rank int) string { return fmt.Sprintf("%x/split/%d", id, rank) }

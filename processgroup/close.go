@@ -190,7 +190,7 @@ func (g *Group) unfinished() (onHost, onDevice bool) {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.pending > len(g.waits) || len(g.lane.queue) > 0, onDevice
+	return g.pending > len(g.waits) || len(g.queue.turns) > 0, onDevice
 }
 
 // holdAll keeps receives from being matched, unless one of them has been: that one is to be finished first.

@@ -14,7 +14,7 @@ import (
 )
 
 // A device makes a Group the part of its parent that serves one GPU. It has its own
-// order, numbers and recorder, and no lane. The two fail together.
+// order, numbers and recorder, and no queue. The two fail together.
 type device struct {
 	parent  *Group
 	ordinal int

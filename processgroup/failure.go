@@ -59,7 +59,7 @@ func (g *Group) fail(cause error) error {
 	if first {
 		g.refusal = cause
 	}
-	queued, onFailure, devices := g.lane.takeQueued(), g.onFailure, g.devices
+	queued, onFailure, devices := g.queue.takeQueued(), g.onFailure, g.devices
 	g.onFailure = nil
 	g.noteProgress()
 	g.mu.Unlock()
@@ -85,7 +85,7 @@ func (g *Group) fail(cause error) error {
 		g.tell(callback, cause)
 	}
 
-	// The lane may be held up by a callback, so its queue ends here.
+	// The queue may be held up by a callback, so it is emptied here.
 	var callbacks []func()
 	for _, t := range queued {
 		if run := t.finish(cause); run != nil {

@@ -24,6 +24,7 @@ import (
 	"lccl/backends/lccl"
 	"lccl/clique"
 	"lccl/internal/clock"
+	"lccl/internal/fastpath"
 	"lccl/store"
 )
 
@@ -71,16 +72,16 @@ type Group struct {
 	device    *device    // nil unless this is the part of a group that serves a GPU
 	attaching sync.Mutex // held while a device is added, or they are closed
 
-	hold        *clique.Lock
-	comm        backends.Communicator
-	sprinter    backends.Sprinter
-	sprintLimit int // 0 if there is no sprinter
+	hold          *clique.Lock
+	comm          backends.Communicator
+	fastPath      fastpath.Communicator
+	fastPathLimit int // 0 if there is no fast path
 
 	mu       sync.Mutex
 	changed  sync.Cond // pending has dropped while draining
-	lane     lane
+	queue    queue
 	issued   uint64 // collectives accepted
-	numbered uint64 // collectives started; guarded by whichever lane is running one
+	numbered uint64 // collectives started; guarded by whichever queue is running one
 	windows  int    // how many have been made; guarded like numbered
 	pending  int    // operations accepted that have not ended
 	// waits has those of them that are receives, or waits for a signal.
@@ -230,8 +231,8 @@ func (g *Group) acquire(ctx context.Context, r clique.Request) error {
 
 func (g *Group) adopt(hold *clique.Lock) {
 	g.hold, g.comm = hold, hold.Communicator()
-	if sprinter, ok := g.comm.(backends.Sprinter); ok {
-		g.sprinter, g.sprintLimit = sprinter, sprinter.SprintLimit()
+	if fastPath, ok := g.comm.(fastpath.Communicator); ok {
+		g.fastPath, g.fastPathLimit = fastPath, fastPath.FastPathLimit()
 	}
 	if g.traced {
 		g.register()

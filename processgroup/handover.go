@@ -20,7 +20,7 @@ func (t *task) isTiny() bool {
 // Help implements [work.Runner].
 func (t *task) Help(patience time.Duration) {
 	claimed := t.unclaimed != nil && t.unclaimed.Stop()
-	if t.inLane {
+	if t.inQueue {
 		t.group.help(t, patience)
 		return
 	}
@@ -44,7 +44,7 @@ func (t *task) Hurry() {
 func (t *task) awaitClaim() { t.unclaimed = time.AfterFunc(claimTime, t.runUnclaimed) }
 
 func (t *task) runUnclaimed() {
-	if t.inLane {
+	if t.inQueue {
 		t.group.serve()
 	} else {
 		t.completeMessage()

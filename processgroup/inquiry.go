@@ -106,7 +106,7 @@ func (g *Group) answerInquiries() (stop func()) {
 func (g *Group) mayYetMeet(peer int, question inquiry) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if len(g.lane.queue) > g.lane.tasks { // a callback may issue anything
+	if len(g.queue.turns) > g.queue.tasks { // a callback may issue anything
 		return true
 	}
 	if backends.Kind(question[0]) != backends.Send {

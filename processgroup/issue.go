@@ -107,7 +107,7 @@ func (g *Group) Try(r *Request) (*Work, error) {
 		return nil, g.opError(r.op.Kind.String(), 0, err)
 	}
 	g.mu.Lock()
-	if entered.count.Load() == 0 && g.isFree() && g.sprintFor(r) {
+	if entered.count.Load() == 0 && g.isFree() && g.tryFastPathFor(r) {
 		g.mu.Unlock()
 		return nil, nil
 	}
@@ -116,22 +116,22 @@ func (g *Group) Try(r *Request) (*Work, error) {
 
 // tryCollective is the rest of Try. It releases mu.
 func (g *Group) tryCollective(r *Request) (*Work, error) {
-	l := &g.lane
-	if !l.freeAt(l.position(originIn(g).place)) || g.refusal != nil || g.leaving.Load() {
+	q := &g.queue
+	if !q.freeAt(q.position(originIn(g).place)) || g.refusal != nil || g.leaving.Load() {
 		g.mu.Unlock()
 		return g.Start(*r)
 	}
-	// The lane keeps a task for this, so the usual call allocates nothing.
-	if l.inline == nil {
-		l.inline = new(task)
+	// The queue keeps a task for this, so the usual call allocates nothing.
+	if q.inline == nil {
+		q.inline = new(task)
 	}
-	t := l.inline
+	t := q.inline
 	if err := g.prepare(t, r); err != nil {
 		t.Request = Request{}
 		g.mu.Unlock()
 		return nil, err
 	}
-	l.busy = true
+	q.busy = true
 	g.pending++
 	g.issued++
 	t.issued = 0 // it is recorded as it starts
@@ -145,7 +145,7 @@ func (g *Group) tryCollective(r *Request) (*Work, error) {
 		t.op, t.fused, t.execution = backends.Op{}, nil, nil
 		g.ended()
 	} else {
-		w, t.inLane, l.inline, l.current = t.work, true, nil, t
+		w, t.inQueue, q.inline, q.current = t.work, true, nil, t
 	}
 	g.release()
 	g.mu.Unlock()

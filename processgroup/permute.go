@@ -20,7 +20,7 @@ const permuteShape = 3
 func Permute(out Buffer, source int, in Buffer, targets ...int) Request {
 	return Request{
 		op:    backends.Op{Kind: backends.AllToAll, In: in, Out: out, Shape: permuteShape},
-		chore: permute, route: &route{source, slices.Clone(targets)},
+		label: permute, route: &route{source, slices.Clone(targets)},
 	}
 }
 

@@ -29,7 +29,7 @@ import (
 // The zero Place is for such a callback.
 type Place struct {
 	group *Group // in whose order it is, if any
-	// queued is whether it holds up that group's lane. The group's mu guards it.
+	// queued is whether it holds up that group's queue. The group's mu guards it.
 	queued bool
 	// forwards is set for a framework's callback, in which the program's own may or may not run. It marks nothing.
 	forwards bool
@@ -125,7 +125,7 @@ func taskOf(w *Work) *task { return work.RunnerOf(w).(*task) }
 func (g *Group) reserve(after ...*task) *Place {
 	p, parent := new(Place), currentPlace()
 	p.parent.Store(parent)
-	if slices.ContainsFunc(after, func(t *task) bool { return t.group != g || !t.inLane }) {
+	if slices.ContainsFunc(after, func(t *task) bool { return t.group != g || !t.inQueue }) {
 		return p
 	}
 	p.group = g
@@ -134,14 +134,14 @@ func (g *Group) reserve(after ...*task) *Place {
 	if g.refusal != nil {
 		return p
 	}
-	l := &g.lane
-	at := l.position(parent.in(g))
-	for i := at; i < len(l.queue); i++ { // one callback may add another to a collective that is behind it
-		if t := l.queue[i].task; t != nil && slices.Contains(after, t) {
+	q := &g.queue
+	at := q.position(parent.in(g))
+	for i := at; i < len(q.turns); i++ { // one callback may add another to a collective that is behind it
+		if t := q.turns[i].task; t != nil && slices.Contains(after, t) {
 			at = i + 1
 		}
 	}
-	l.queue, p.queued = slices.Insert(l.queue, at, turn{place: p}), true
+	q.turns, p.queued = slices.Insert(q.turns, at, turn{place: p}), true
 	return p
 }
 
@@ -161,9 +161,9 @@ func (p *Place) Enter() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for outer := p.outer; outer != nil && p.queued; outer = outer.outer {
-		if outer.group == g && outer.queued && g.lane.position(outer) < g.lane.position(p) {
-			g.lane.remove(g.lane.position(outer))
-			g.lane.queue = slices.Insert(g.lane.queue, g.lane.position(p)+1, turn{place: outer})
+		if outer.group == g && outer.queued && g.queue.position(outer) < g.queue.position(p) {
+			g.queue.remove(g.queue.position(outer))
+			g.queue.turns = slices.Insert(g.queue.turns, g.queue.position(p)+1, turn{place: outer})
 			g.call()
 		}
 	}
@@ -196,7 +196,7 @@ func (p *Place) vacate() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if p.queued {
-		g.lane.remove(g.lane.position(p))
+		g.queue.remove(g.queue.position(p))
 		p.queued = false
 		g.call()
 		g.noteProgress()

@@ -27,7 +27,7 @@ type record struct {
 	kind                   backends.Kind
 	dtype                  backends.DType
 	reduce                 backends.ReduceOp
-	chore                  chore
+	label                  label
 	failed                 bool
 }
 
@@ -56,7 +56,7 @@ func (r *recorder) add(t *task) *record {
 	entry.inBytes, entry.outBytes, entry.tag = op.In.Size(), op.Out.Size(), op.Tag
 	entry.peer, entry.laggard = int32(op.Peer), 0
 	entry.kind, entry.dtype, entry.reduce = op.Kind, op.DType, op.Reduce
-	entry.chore, entry.failed = t.chore, false
+	entry.label, entry.failed = t.label, false
 	return entry
 }
 
@@ -111,8 +111,8 @@ func (r *record) operation(calendar func(clock.Tick) time.Time) trace.Operation 
 	} else if hasPeer := r.kind >= backends.Send && r.kind < backends.Fence; hasPeer && o.State != trace.Done && r.peer != AnySource {
 		o.WaitedFor = new(int(r.peer))
 	}
-	if r.chore != 0 {
-		if o.Name = chores[r.chore]; r.chore != permute {
+	if r.label != 0 {
+		if o.Name = labels[r.label]; r.label != permute {
 			return o
 		}
 	}

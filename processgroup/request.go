@@ -44,7 +44,7 @@ type Request struct {
 	timeout   time.Duration
 	hasFactor bool
 	monitored bool
-	chore     chore
+	label     label
 	// evenIfFreed lets a window's own request through while it is being freed.
 	evenIfFreed bool
 	// fused holds the tensors of a coalesced form that are laid out by rank,

@@ -49,7 +49,7 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 	}
 	choices := make([]choice, g.size)
 	request := AllGather(Even(choiceBuffer(choices)), choiceBuffer([]choice{mine}))
-	request.op.Shape, request.chore = splitShape, splitGroup
+	request.op.Shape, request.label = splitShape, splitGroup
 	g.keepDeadline(ctx, &request)
 	w, err := g.Start(request)
 	if err != nil {
@@ -61,7 +61,7 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 	}
 
 	var child *Group
-	t := &task{group: g, Request: Request{timeout: g.Timeout(), chore: splitGroup}, origin: originIn(g)}
+	t := &task{group: g, Request: Request{timeout: g.Timeout(), label: splitGroup}, origin: originIn(g)}
 	t.exclusive = func() (err error) {
 		if err := compareNames(choices); err != nil {
 			return err

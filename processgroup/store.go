@@ -39,9 +39,9 @@ type groupStore struct {
 
 const (
 	server = 0
-	// A parcel's length goes under one of these tags, and its bytes under the next.
+	// A frame's length goes under one of these tags, and its bytes under the next.
 	callTag, answerTag = 0, 2
-	maxParcel          = 2*store.MaxValueSize + 1<<16
+	maxFrame           = 2*store.MaxValueSize + 1<<16
 )
 
 // A verb is a method of the store. None waits for a key, so the server is never held up.
@@ -57,8 +57,8 @@ const (
 	appendToKey
 )
 
-// A parcel is a call, or the answer to one.
-type parcel struct {
+// A frame is a call, or the answer to one.
+type frame struct {
 	Verb            verb
 	Key             string
 	Value, Expected []byte
@@ -77,13 +77,13 @@ func (s *groupStore) Close() error {
 	return s.end(backends.Faultf(backends.ErrClosed, nil, "this rank has closed the store"))
 }
 
-func (s *groupStore) send(p parcel, peer, tag int) error {
+func (s *groupStore) send(p frame, peer, tag int) error {
 	var encoded bytes.Buffer
 	if err := gob.NewEncoder(&encoded).Encode(p); err != nil {
 		return err
 	}
-	if encoded.Len() > maxParcel {
-		return invalidf("a call of %d bytes is over the limit of %d", encoded.Len(), maxParcel)
+	if encoded.Len() > maxFrame {
+		return invalidf("a call of %d bytes is over the limit of %d", encoded.Len(), maxFrame)
 	}
 	if err := s.channel.Do(context.Background(), Send(Slice([]int64{int64(encoded.Len())}), peer, tag)); err != nil {
 		return err
@@ -91,8 +91,8 @@ func (s *groupStore) send(p parcel, peer, tag int) error {
 	return s.channel.Do(context.Background(), Send(Slice(encoded.Bytes()), peer, tag+1))
 }
 
-// receive returns a parcel and its sender. From any source, it waits without limit.
-func (s *groupStore) receive(peer, tag int) (p parcel, from int, err error) {
+// receive returns a frame and its sender. From any source, it waits without limit.
+func (s *groupStore) receive(peer, tag int) (p frame, from int, err error) {
 	length := []int64{0}
 	first := Recv(Slice(length), peer, tag)
 	if peer == AnySource {
@@ -106,7 +106,7 @@ func (s *groupStore) receive(peer, tag int) (p parcel, from int, err error) {
 		return p, 0, err
 	}
 	result, _ := w.Result()
-	if from = result.Source; length[0] < 0 || length[0] > maxParcel {
+	if from = result.Source; length[0] < 0 || length[0] > maxFrame {
 		return p, 0, backends.Faultf(backends.ErrMismatch, []int{from}, "rank %d sent the store %d bytes", from, length[0])
 	}
 	encoded := make([]byte, length[0])
@@ -131,7 +131,7 @@ func (s *groupStore) serve() {
 	}
 }
 
-func carryOut(table store.Store, call parcel) (answer parcel) {
+func carryOut(table store.Store, call frame) (answer frame) {
 	var err error
 	switch ctx := context.Background(); call.Verb {
 	case setKey:
@@ -156,12 +156,12 @@ func carryOut(table store.Store, call parcel) (answer parcel) {
 }
 
 // call gives up when ctx ends, but the exchange goes on, as one cannot be taken back.
-func (s *groupStore) call(ctx context.Context, p parcel) (parcel, error) {
+func (s *groupStore) call(ctx context.Context, p frame) (frame, error) {
 	var err error
 	if ctx.Err() == nil {
 		select {
 		case s.turn <- struct{}{}:
-			answered := make(chan parcel, 1)
+			answered := make(chan frame, 1)
 			go s.exchange(p, answered, &err)
 			select {
 			case answer := <-answered:
@@ -171,16 +171,16 @@ func (s *groupStore) call(ctx context.Context, p parcel) (parcel, error) {
 		case <-ctx.Done():
 		}
 	}
-	return parcel{}, gaveUp(ctx, p.Key)
+	return frame{}, gaveUp(ctx, p.Key)
 }
 
 func gaveUp(ctx context.Context, key string) error {
 	return withCause(ctx, fmt.Errorf("waiting for %.200q: %w", key, context.Cause(ctx)))
 }
 
-func (s *groupStore) exchange(p parcel, answered chan<- parcel, failure *error) {
+func (s *groupStore) exchange(p frame, answered chan<- frame, failure *error) {
 	defer func() { <-s.turn }()
-	var answer parcel
+	var answer frame
 	err := s.send(p, server, callTag)
 	if err == nil {
 		answer, _, err = s.receive(server, answerTag)
@@ -195,7 +195,7 @@ func (s *groupStore) exchange(p parcel, answered chan<- parcel, failure *error) 
 }
 
 // await repeats a call until its key exists.
-func (s *groupStore) await(ctx context.Context, p parcel) (answer parcel, err error) {
+func (s *groupStore) await(ctx context.Context, p frame) (answer frame, err error) {
 	if poll.Until(ctx, func() (bool, error) {
 		answer, err = s.call(ctx, p)
 		return answer.Exists, err
@@ -206,23 +206,23 @@ func (s *groupStore) await(ctx context.Context, p parcel) (answer parcel, err er
 }
 
 func (s *groupStore) Set(ctx context.Context, key string, value []byte) error {
-	_, err := s.call(ctx, parcel{Verb: setKey, Key: key, Value: bytes.Clone(value)})
+	_, err := s.call(ctx, frame{Verb: setKey, Key: key, Value: bytes.Clone(value)})
 	return err
 }
 
 func (s *groupStore) Append(ctx context.Context, key string, value []byte) error {
-	_, err := s.call(ctx, parcel{Verb: appendToKey, Key: key, Value: bytes.Clone(value)})
+	_, err := s.call(ctx, frame{Verb: appendToKey, Key: key, Value: bytes.Clone(value)})
 	return err
 }
 
 func (s *groupStore) Get(ctx context.Context, key string) ([]byte, error) {
-	answer, err := s.await(ctx, parcel{Verb: getKey, Key: key})
+	answer, err := s.await(ctx, frame{Verb: getKey, Key: key})
 	return answer.Value, err
 }
 
 func (s *groupStore) Wait(ctx context.Context, keys ...string) error {
 	for _, key := range keys {
-		if _, err := s.await(ctx, parcel{Verb: checkKey, Key: key}); err != nil {
+		if _, err := s.await(ctx, frame{Verb: checkKey, Key: key}); err != nil {
 			return err
 		}
 	}
@@ -231,7 +231,7 @@ func (s *groupStore) Wait(ctx context.Context, keys ...string) error {
 
 func (s *groupStore) Check(ctx context.Context, keys ...string) (bool, error) {
 	for _, key := range keys {
-		if answer, err := s.call(ctx, parcel{Verb: checkKey, Key: key}); !answer.Exists {
+		if answer, err := s.call(ctx, frame{Verb: checkKey, Key: key}); !answer.Exists {
 			return false, err
 		}
 	}
@@ -239,18 +239,18 @@ func (s *groupStore) Check(ctx context.Context, keys ...string) (bool, error) {
 }
 
 func (s *groupStore) Add(ctx context.Context, key string, delta int64) (int64, error) {
-	answer, err := s.call(ctx, parcel{Verb: addToKey, Key: key, Number: delta})
+	answer, err := s.call(ctx, frame{Verb: addToKey, Key: key, Number: delta})
 	return answer.Number, err
 }
 
 func (s *groupStore) CompareAndSet(ctx context.Context, key string, expected, desired []byte) ([]byte, bool, error) {
-	answer, err := s.call(ctx, parcel{
+	answer, err := s.call(ctx, frame{
 		Verb: compareAndSetKey, Key: key, Expected: bytes.Clone(expected), Value: bytes.Clone(desired),
 	})
 	return answer.Value, answer.Exists, err
 }
 
 func (s *groupStore) Delete(ctx context.Context, key string) (bool, error) {
-	answer, err := s.call(ctx, parcel{Verb: deleteKey, Key: key})
+	answer, err := s.call(ctx, frame{Verb: deleteKey, Key: key})
 	return answer.Exists, err
 }

@@ -43,7 +43,7 @@ type task struct {
 	brake
 
 	// These are set before anyone has the Work. Whoever stops unclaimed sees to it that the task is run.
-	inLane    bool
+	inQueue   bool
 	unclaimed *time.Timer
 	// The group's mu guards these, which are for its recorder.
 	issued, started clock.Tick
@@ -61,20 +61,20 @@ type task struct {
 	isWait bool
 }
 
-// A chore is an operation that goes by another name than that of its kind.
-type chore uint8
+// A label names an operation that goes by another name than that of its kind.
+type label uint8
 
 const (
-	splitGroup chore = iota + 1
+	splitGroup label = iota + 1
 	createWindow
 	permute
 )
 
-var chores = [...]string{splitGroup: "split", createWindow: "create_window", permute: "permute"}
+var labels = [...]string{splitGroup: "split", createWindow: "create_window", permute: "permute"}
 
 func (r *Request) name() string {
-	if r.chore != 0 {
-		return chores[r.chore]
+	if r.label != 0 {
+		return labels[r.label]
 	}
 	return r.op.Kind.String()
 }

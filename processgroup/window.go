@@ -60,10 +60,10 @@ func (g *Group) NewWindow(ctx context.Context, options WindowOptions) (*Window, 
 		owner, err = g.onDevice(options.Device)
 	}
 	if err != nil {
-		return nil, g.opError(chores[createWindow], 0, err)
+		return nil, g.opError(labels[createWindow], 0, err)
 	}
 	var refusal error
-	t := &task{group: g, Request: Request{timeout: g.Timeout(), chore: createWindow}, origin: originIn(g)}
+	t := &task{group: g, Request: Request{timeout: g.Timeout(), label: createWindow}, origin: originIn(g)}
 	t.exclusive = func() error {
 		ctx, stop := g.whileHealthy(ctx)
 		defer stop()

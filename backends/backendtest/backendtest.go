@@ -67,7 +67,7 @@ func Run(t *testing.T, o Options) {
 		{"Sparse", s.sparse},
 		{"BitsRepeat", s.bitsRepeat},
 		{"Impatience", s.impatience},
-		{"Sprints", s.sprints},
+		{"FastPath", s.fastPath},
 		{"RandomPrograms", s.randomPrograms},
 		{"Messages", s.messages},
 		{"Windows", s.windows},

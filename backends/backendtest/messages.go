@@ -212,16 +212,16 @@ func (s *suite) concurrentMessages(t *testing.T) {
 	const goroutines, rounds = 4, 12
 	w := s.newWorld(t, 3)
 	var steps []step
-	var lanes [goroutines][rounds]message
+	var byTag [goroutines][rounds]message
 	for round := range rounds {
 		size := pick(w.rng, 8, 200)
 		if round == rounds/2 {
 			size = s.large()
 		}
 		steps = append(steps, w.sum(size), w.prepareBarrier())
-		for tag := range lanes {
+		for tag := range byTag {
 			from := w.rng.IntN(w.size())
-			lanes[tag][round] = w.message(from, (from+1+w.rng.IntN(2))%w.size(), tag, backends.Uint8, size)
+			byTag[tag][round] = w.message(from, (from+1+w.rng.IntN(2))%w.size(), tag, backends.Uint8, size)
 		}
 	}
 	w.must(func(rank int) error {
@@ -230,7 +230,7 @@ func (s *suite) concurrentMessages(t *testing.T) {
 				return w.runOn(rank, steps...)
 			}
 			for round := 0; round < rounds && err == nil; round++ {
-				err = w.exchangeOn(rank, lanes[i][round])
+				err = w.exchangeOn(rank, byTag[i][round])
 			}
 			return err
 		})...)

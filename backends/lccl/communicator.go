@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/crew"
 	"lccl/backends/lccl/internal/p2p"
-	"lccl/backends/lccl/internal/pace"
 	"lccl/backends/lccl/internal/shm"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/workers"
 	"lccl/internal/clock"
 )
 
@@ -44,8 +44,8 @@ func newCommunicator(b *builder, contacts [][]netip.AddrPort) (_ *communicator, 
 	c.messages = p2p.New(&network{communicator: c}, b.rank, b.size(), b.tuning.limits(b.size()))
 	c.windows = newWindows(c)
 	c.health.stopWindows, c.host.symmetric = c.windows.Stop, c.windows.Locate
-	own := newStation(b.rank, b.size())
-	c.succession.stations = []*station{own}
+	own := newShrinkListener(b.rank, b.size())
+	c.succession.shrinkListeners = []*shrinkListener{own}
 	c.succession.closing, c.succession.stop = context.WithCancelCause(context.Background())
 	if b.node != nil {
 		if c.remote, err = newRemote(c, b.node); err != nil {
@@ -53,20 +53,20 @@ func newCommunicator(b *builder, contacts [][]netip.AddrPort) (_ *communicator, 
 		}
 		c.health.remote = c.remote
 		own.stopListening = b.node.Close
-		b.node.Start(contacts, b.placement.watchLists(b.rank), c.remote, own.post.Answer)
+		b.node.Start(contacts, b.placement.watchLists(b.rank), c.remote, own.acceptor.Answer)
 	}
 	return c, nil
 }
 
 // idleCores returns this rank's share of the cores that have nothing to do just now.
 func (c *communicator) idleCores() int {
-	cores, n := min(c.bus.HostCores, crew.Quota()), c.host.n
+	cores, n := min(c.bus.HostCores, workers.Quota()), c.host.n
 	spare := min(c.settings.helpers, c.bus.OwnCores-1, cores/n-1)
 	if spare <= 0 {
 		return 0
 	}
 	// The host's ranks have come, or soon will. Others' helpers may be among the busy already.
-	return min(spare, max(cores-max(crew.Busy(), n), 0))
+	return min(spare, max(cores-max(workers.Busy(), n), 0))
 }
 
 func (c *communicator) Rank() int { return c.rank }
@@ -115,7 +115,7 @@ func (c *communicator) startCollective(op *backends.Op, terms fingerprint, count
 type hostExecution lockstep
 
 func (e *hostExecution) Advance(patience time.Duration) (bool, error) {
-	p := pace.For(patience, e.op.Unattended)
+	p := spin.For(patience, e.op.Unattended)
 	done, err := (*lockstep)(e).advance(&p)
 	if err != nil {
 		err = e.health.fail(err)
@@ -161,11 +161,11 @@ func (c *communicator) Close() error {
 			c.sparse.release()
 		}
 		c.bus.Close()
-		for _, s := range c.succession.stations {
+		for _, s := range c.succession.shrinkListeners {
 			s.release()
 		}
-		// A successor's station keeps this communicator in memory, which must not keep its own forebears.
-		c.succession.stations = nil
+		// A successor's shrinkListener keeps this communicator in memory, which must not keep its own forebears.
+		c.succession.shrinkListeners = nil
 	})
 	return nil
 }

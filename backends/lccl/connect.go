@@ -13,7 +13,7 @@ import (
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/shm"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
 	"lccl/internal/ranks"
 	"lccl/store"
@@ -29,7 +29,7 @@ type builder struct {
 
 	placement  *placement
 	oneMachine bool
-	door       *shm.Door
+	provider   *shm.Provider
 	bus        *shm.Member
 	node       *tcp.Node
 }
@@ -42,8 +42,8 @@ func (b *builder) size() int { return len(b.clique.Incarnations) }
 
 // discard frees whatever no communicator has taken over.
 func (b *builder) discard() {
-	if b.door != nil {
-		b.door.Close()
+	if b.provider != nil {
+		b.provider.Close()
 	}
 	if b.node != nil {
 		b.node.Close()
@@ -52,7 +52,7 @@ func (b *builder) discard() {
 		b.bus.Leave()
 		b.bus.Close()
 	}
-	b.door, b.node, b.bus = nil, nil, nil
+	b.provider, b.node, b.bus = nil, nil, nil
 }
 
 // connect makes rank's communicator, and returns when all ranks have theirs.
@@ -123,7 +123,7 @@ func (b *builder) gatherOnOneHost(ctx context.Context) bool {
 	defer cancel()
 	usual := b.secret
 	defer func() { b.secret = usual }()
-	b.secret = auth.Secret(usual.Derive("one host", fmt.Append(nil, b.settings.identity()))) // only the alike find the door
+	b.secret = auth.Secret(usual.Derive("one host", fmt.Append(nil, b.settings.identity()))) // only the alike find the provider
 	b.placement = together(b.size())
 	if b.attachKnown(ctx) == nil && b.bus.Gathered(ctx) {
 		return true
@@ -137,7 +137,7 @@ func (b *builder) gatherOnOneHost(ctx context.Context) bool {
 func (b *builder) findHosts(ctx context.Context, board *noticeboard) error {
 	var trouble error
 	if b.settings.transport != "tcp" {
-		b.door, trouble = shm.OpenDoor(b.secret, b.rank)
+		b.provider, trouble = shm.NewProvider(b.secret, b.rank)
 	}
 	identities, err := share(ctx, board, "identity", b.settings.identity())
 	if err != nil {
@@ -234,8 +234,8 @@ func (b *builder) attach(ctx context.Context) (err error) {
 	case len(neighbors) == 1:
 		b.bus, err = shm.Solo(geometry)
 	case neighbors[0] == b.rank:
-		if b.bus, err = b.door.Host(geometry); err != nil {
-			b.door.Close() // or the others would wait at it
+		if b.bus, err = b.provider.Host(geometry); err != nil {
+			b.provider.Close() // or the others would wait at it
 		}
 	default:
 		b.bus, err = shm.Join(ctx, b.secret, neighbors[0], geometry, b.placement.local[b.rank])
@@ -247,12 +247,12 @@ func (b *builder) attach(ctx context.Context) (err error) {
 func (b *builder) attachKnown(ctx context.Context) (err error) {
 	neighbors := b.placement.neighbors(b.rank)
 	if len(neighbors) > 1 && neighbors[0] == b.rank {
-		if b.door, err = shm.OpenDoor(b.secret, b.rank); err != nil {
+		if b.provider, err = shm.NewProvider(b.secret, b.rank); err != nil {
 			return err
 		}
 	}
 	err = poll.Until(ctx, func() (bool, error) {
-		if err := b.attach(ctx); !errors.Is(err, shm.ErrNoDoor) {
+		if err := b.attach(ctx); !errors.Is(err, shm.ErrNoProvider) {
 			return true, err
 		}
 		return false, nil
@@ -319,7 +319,7 @@ func (b *builder) finish(ctx context.Context, contacts [][]netip.AddrPort) (*com
 	if err == nil {
 		err = connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier})
 	}
-	b.discard() // the door, which must close before the bus does
+	b.discard() // the provider, which must close before the bus does
 	if err != nil {
 		_ = c.Close() // ours never fails
 		return nil, err

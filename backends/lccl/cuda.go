@@ -9,9 +9,9 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/gpu"
-	"lccl/backends/lccl/internal/devwindow"
-	"lccl/backends/lccl/internal/peermem"
-	"lccl/backends/lccl/internal/relay"
+	"lccl/backends/lccl/internal/device/devwindow"
+	"lccl/backends/lccl/internal/device/peermem"
+	"lccl/backends/lccl/internal/device/relay"
 	"lccl/internal/cuda"
 )
 

@@ -15,7 +15,7 @@ import (
 	"lccl/backends"
 	"lccl/backends/internal/devicetest"
 	"lccl/backends/internal/gpu"
-	"lccl/backends/lccl/internal/peermem"
+	"lccl/backends/lccl/internal/device/peermem"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
 	"lccl/store"

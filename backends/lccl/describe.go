@@ -18,7 +18,7 @@ import (
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/kernels"
 	"lccl/backends/lccl/internal/shm"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/nvml"
 	"lccl/internal/setting"
 )
@@ -134,12 +134,12 @@ func checkTraceDirectory(directory string) error {
 
 // trySharedMemory does what a host's first rank does.
 func trySharedMemory() error {
-	door, err := shm.OpenDoor(auth.NewSecret([]byte(rand.Text()), ""), 0)
+	provider, err := shm.NewProvider(auth.NewSecret([]byte(rand.Text()), ""), 0)
 	if err != nil {
 		return err
 	}
-	member, err := door.Host(defaultTuning.geometry(2))
-	door.Close()
+	member, err := provider.Host(defaultTuning.geometry(2))
+	provider.Close()
 	if err == nil {
 		member.Close()
 	}

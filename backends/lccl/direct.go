@@ -5,13 +5,13 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/cache"
-	"lccl/backends/lccl/internal/onesided"
+	"lccl/backends/lccl/internal/rma"
 )
 
 // A large collective whose tensors are all in one symmetric window reads them in place.
 //
 // No rank knows that until the first round, so each stages its first chunk as usual, and says
-// on its card where its tensors are. All then make the same choice. The kernel gets the same
+// on its header where its tensors are. All then make the same choice. The kernel gets the same
 // values in the same order either way, so the bits are the same.
 //
 // A rank writes only its own memory. Writing results into the others' is faster, but a rank
@@ -20,14 +20,14 @@ import (
 // Two rounds follow the last read: the first lets a rank return and reuse its memory, and
 // the second shows that none gave up and did so sooner.
 type direct struct {
-	window *onesided.Window
+	window *rma.Window
 	// staged is the algorithm that was planned, and inPlace its twin.
 	staged, inPlace func(*lockstep) (bool, error)
 	// ins and outs are each rank's tensors; outs only in an all-reduce.
 	ins, outs [][]byte
 }
 
-// The words in the body of the first card.
+// The words in the body of the first header.
 const (
 	wordWindow = 8 * iota // 0 if the rank's tensors are not in one
 	wordIn
@@ -60,7 +60,7 @@ func (s *lockstep) offerDirect() {
 		id, d.window = in.Window.ID(), in.Window
 		d.staged, s.algorithm = s.algorithm, (*lockstep).chooseDirect
 	}
-	body := s.bus.Draft.Cards[s.me].Body[:]
+	body := s.bus.Draft.Headers[s.me].Body[:]
 	binary.NativeEndian.PutUint64(body[wordWindow:], uint64(id))
 	binary.NativeEndian.PutUint64(body[wordIn:], uint64(in.Offset))
 	binary.NativeEndian.PutUint64(body[wordOut:], uint64(out.Offset))
@@ -72,19 +72,19 @@ func (s *lockstep) chooseDirect() (bool, error) {
 		return d.staged(s)
 	}
 	s.algorithm = d.staged
-	for _, card := range s.bus.Latest.Cards {
-		if binary.NativeEndian.Uint64(card.Body[wordWindow:]) != uint64(d.window.ID()) {
+	for _, header := range s.bus.Latest.Headers {
+		if binary.NativeEndian.Uint64(header.Body[wordWindow:]) != uint64(d.window.ID()) {
 			return d.staged(s)
 		}
 	}
 	d.ins, d.outs = d.ins[:0], d.outs[:0]
-	for r, card := range s.bus.Latest.Cards {
+	for r, header := range s.bus.Latest.Headers {
 		size := s.op.In.Size()
 		if s.op.Kind == backends.AllGather {
 			size = s.outParts[r+1] - s.outParts[r]
 		}
-		d.ins = append(d.ins, d.window.Span(s.names[r], binary.NativeEndian.Uint64(card.Body[wordIn:]), size))
-		d.outs = append(d.outs, d.window.Span(s.names[r], binary.NativeEndian.Uint64(card.Body[wordOut:]), size))
+		d.ins = append(d.ins, d.window.Span(s.names[r], binary.NativeEndian.Uint64(header.Body[wordIn:]), size))
+		d.outs = append(d.outs, d.window.Span(s.names[r], binary.NativeEndian.Uint64(header.Body[wordOut:]), size))
 		if d.ins[r] == nil || d.outs[r] == nil {
 			return false, backends.Faultf(backends.ErrMismatch, s.names[r:r+1], "rank %d has a tensor outside its window", s.names[r])
 		}

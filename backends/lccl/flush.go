@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
 	"lccl/internal/ranks"
 )

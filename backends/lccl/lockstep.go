@@ -4,9 +4,9 @@ import (
 	"fmt"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/onesided"
-	"lccl/backends/lccl/internal/pace"
+	"lccl/backends/lccl/internal/rma"
 	"lccl/backends/lccl/internal/shm"
+	"lccl/backends/lccl/internal/spin"
 	"lccl/internal/clock"
 	"lccl/internal/ranks"
 )
@@ -34,23 +34,23 @@ type lockstep struct {
 	algorithm func(*lockstep) (more bool, err error)
 	turn      int
 	home      *shm.Round // the operation's first; see [lockstep.staysHome]
-	setOff    bool       // a sprint has published the first round of the next operation
+	published bool       // the fast path has published the first round of the next operation
 	waiting   bool       // for the others to publish the latest round
 
-	courses [shm.Rounds]course // by the index of the round
+	layouts [shm.Rounds]layout // by the index of the round
 
-	// The plan, made by begin. Buffers travel in chunks, through the slots or, if small, the cards.
+	// The plan, made by begin. Buffers travel in chunks, through the slots or, if small, the headers.
 	chunk, chunks int
-	inCards       bool
+	inHeaders     bool
 	slotBytes     int // what this rank needs of each of its slots
 	// Rank r's part of In is bytes [inParts[r], inParts[r+1]); likewise for Out.
 	inParts, outParts []int
 	// strides has the distance between the cells of each rank in an exchange.
 	strides []int
-	notes   [2]uint64 // of this rank's first card, in an exchange
+	notes   [2]uint64 // of this rank's first header, in an exchange
 
 	// symmetric says where memory is, if it is in this rank's share of a symmetric window.
-	symmetric func(memory []byte) (onesided.Place, bool)
+	symmetric func(memory []byte) (rma.Place, bool)
 	direct    direct
 
 	mover
@@ -81,7 +81,7 @@ func (s *lockstep) begin(op *backends.Op, terms fingerprint, counts []int) error
 	}
 	switch op.Kind {
 	case backends.Barrier:
-		s.algorithm, s.inCards = (*lockstep).barrier, true
+		s.algorithm, s.inHeaders = (*lockstep).barrier, true
 	case backends.Broadcast:
 		t, size := s.tuning, op.In.Size()
 		s.planChunks((*lockstep).broadcast, size, 1, t.chunk(size, t.minBroadcast, min(t.broadcastChunk, s.n*s.cell)))
@@ -92,10 +92,10 @@ func (s *lockstep) begin(op *backends.Op, terms fingerprint, counts []int) error
 	default:
 		s.planExchange()
 	}
-	if s.setOff {
-		s.turn, s.waiting, s.setOff = 1, true, false
+	if s.published {
+		s.turn, s.waiting, s.published = 1, true, false
 	}
-	if s.inCards {
+	if s.inHeaders {
 		return nil
 	}
 	if s.chunk*s.chunks >= s.tuning.direct {
@@ -113,7 +113,7 @@ func (s *lockstep) planChunks(algorithm func(*lockstep) (bool, error), longest, 
 	s.algorithm, s.chunk = algorithm, chunk
 	s.chunks = max(ceilDiv(longest, s.chunk), 1)
 	s.slotBytes = s.chunk * cells
-	s.inCards = s.slotBytes <= shm.BodySize
+	s.inHeaders = s.slotBytes <= shm.BodySize
 }
 
 // cut sets parts to the offsets of each rank's part of b, and returns the longest's size.
@@ -139,8 +139,8 @@ func (s *lockstep) piece(from, to, c int) (offset, size int) {
 
 // area returns the memory in which rank's payload is published in round.
 func (s *lockstep) area(round *shm.Round, rank int) []byte {
-	if s.inCards {
-		return round.Cards[rank].Body[:]
+	if s.inHeaders {
+		return round.Headers[rank].Body[:]
 	}
 	return round.Slots[rank]
 }
@@ -148,7 +148,7 @@ func (s *lockstep) area(round *shm.Round, rank int) []byte {
 // turnsPerLook is how many turns may pass without a look at the clock.
 const turnsPerLook = 16
 
-func (s *lockstep) advance(p *pace.Patience) (bool, error) {
+func (s *lockstep) advance(p *spin.Patience) (bool, error) {
 	for turns := 1; ; turns++ {
 		if s.waiting {
 			arrived, err := s.await(p)
@@ -166,7 +166,7 @@ func (s *lockstep) advance(p *pace.Patience) (bool, error) {
 			}
 		}
 		more, err := s.algorithm(s)
-		if len(s.chores) > 0 {
+		if len(s.tasks) > 0 {
 			s.finish()
 		}
 		if !more {
@@ -187,7 +187,7 @@ func (s *lockstep) advance(p *pace.Patience) (bool, error) {
 }
 
 // await waits until the latest round is complete, patience runs out, or it never can be.
-func (s *lockstep) await(p *pace.Patience) (bool, error) {
+func (s *lockstep) await(p *spin.Patience) (bool, error) {
 	if s.bus.Complete() || s.bus.Poll(p) {
 		return true, nil
 	}
@@ -240,8 +240,8 @@ func fromBus(f shm.Fingerprint) fingerprint { return fingerprint{f.Seq, f.Call, 
 
 func (s *lockstep) claims() []claim {
 	claims := make([]claim, s.n)
-	for r, card := range s.bus.Latest.Cards {
-		claims[r] = claim{rank: s.names[r], fingerprint: fromBus(card.Fingerprint())}
+	for r, header := range s.bus.Latest.Headers {
+		claims[r] = claim{rank: s.names[r], fingerprint: fromBus(header.Fingerprint())}
 		if s.n == s.health.size {
 			claims[r].counts = s.bus.Latest.Tables[r][:s.n]
 		}
@@ -259,11 +259,11 @@ func (s *lockstep) awaited() (late []int, description string) {
 	return late, fmt.Sprintf("%s (%s)", ranks.List(late), s.progress())
 }
 
-// lastReached describes a rank by its cards. It may run beside a collective, whose state it leaves alone.
+// lastReached describes a rank by its headers. It may run beside a collective, whose state it leaves alone.
 func (s *lockstep) lastReached(rank int) string {
 	var last progress
-	for _, card := range s.bus.CardsOf(rank) {
-		if f := fromBus(card.Fingerprint()); uint64(f.seq) > last.Seq {
+	for _, header := range s.bus.HeadersOf(rank) {
+		if f := fromBus(header.Fingerprint()); uint64(f.seq) > last.Seq {
 			last = progress{Seq: uint64(f.seq), Last: f.name(uint64(f.seq))}
 		}
 	}

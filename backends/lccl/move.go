@@ -69,7 +69,7 @@ func sameMemory(a backends.Buffer, aOffset int, b backends.Buffer, bOffset, size
 	return run != nil && unsafe.SliceData(run) == unsafe.SliceData(b.Window(bOffset, size))
 }
 
-// The notes on the first card of an exchange.
+// The notes on the first header of an exchange.
 const (
 	noteLongest = iota // the size of the longest part that the rank sends
 	noteBalance        // see planExchange
@@ -103,12 +103,12 @@ func (s *lockstep) planExchange() {
 		balance += balanceOf(s.me, r, sent, expected)
 	}
 	s.notes = [2]uint64{noteLongest: uint64(longest), noteBalance: balance}
-	s.bus.Draft.Cards[s.me].Notes = s.notes
+	s.bus.Draft.Headers[s.me].Notes = s.notes
 	// Chunk c is the same bytes of every part on every rank, so that an exchange can be in place.
 	s.algorithm, s.chunk, s.chunks = (*lockstep).exchange, s.cell, 1
 	s.strides[s.me] = min(longest, s.cell)
 	s.slotBytes = s.strides[s.me] * s.n
-	s.inCards = s.slotBytes <= shm.BodySize
+	s.inHeaders = s.slotBytes <= shm.BodySize
 }
 
 // balanceOf returns what rank's two parts with peer add to its balance.
@@ -131,7 +131,7 @@ func giveAll(parts []int, b backends.Buffer, rank int) int {
 func (s *lockstep) exchangeCell(round *shm.Round, from, to, size int) []byte {
 	stride := s.strides[from]
 	if stride*s.n <= shm.BodySize {
-		return round.Cards[from].Body[to*stride:][:size]
+		return round.Headers[from].Body[to*stride:][:size]
 	}
 	return round.Slots[from][to*stride:][:size]
 }
@@ -143,8 +143,8 @@ func (s *lockstep) exchange() (bool, error) {
 			return false, err
 		}
 		if op.Kind == backends.AllToAll && s.chunks > 1 && slices.Min(s.strides) == s.cell {
-			s.algorithm = (*lockstep).allToAllByTrade
-			return s.allToAllByTrade()
+			s.algorithm = (*lockstep).allToAllBySwap
+			return s.allToAllBySwap()
 		}
 	}
 	if s.turn > 0 {
@@ -179,10 +179,10 @@ func (s *lockstep) keepOwnPart(start int, scratch []byte) {
 // settleExchange reads the first round's notes: that all pairs agree, and how many chunks there are.
 func (s *lockstep) settleExchange() error {
 	var balance, longest uint64
-	for r, card := range s.bus.Latest.Cards {
+	for r, header := range s.bus.Latest.Headers {
 		notes := s.notes
 		if r != s.me {
-			notes = card.Notes
+			notes = header.Notes
 		}
 		balance += notes[noteBalance]
 		longest = max(longest, notes[noteLongest])

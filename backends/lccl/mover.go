@@ -3,16 +3,16 @@ package lccl
 import (
 	"lccl/backends"
 	"lccl/backends/lccl/internal/cache"
-	"lccl/backends/lccl/internal/crew"
 	"lccl/backends/lccl/internal/kernels"
+	"lccl/backends/lccl/internal/workers"
 )
 
 const maxHelpers = 7
 
 // A mover does the copying and reducing of a lockstep's turns.
 //
-// Alone, it does each chore at once. With helpers, it lists a turn's chores, and
-// finish cuts them all into stripes at the same offsets. Chores that depend on
+// Alone, it does each task at once. With helpers, it lists a turn's tasks, and
+// finish cuts them all into stripes at the same offsets. Tasks that depend on
 // each other have the same bytes at the same offsets, so no stripe depends on another.
 type mover struct {
 	kernel  kernels.Kernel
@@ -20,27 +20,27 @@ type mover struct {
 	factors []float64
 	// uncached is set if the output is too large to stay in the cache.
 	uncached bool
-	couriers [1 + maxHelpers]cache.Courier // for each stripe
+	copiers  [1 + maxHelpers]cache.Copier // for each stripe
 
 	stripes int // more than 1 if there are helpers
-	crew    *crew.Crew
-	chores  []chore
+	pool    *workers.Pool
+	tasks   []task
 	width   int
 	striped [][][]byte // sources, for each stripe
 }
 
-// A chore is a call of the mover's method of that name.
-type chore struct {
-	kind       choreKind
+// A task is a call of the mover's method of that name.
+type task struct {
+	kind       taskKind
 	flat, also []byte
 	buffer     backends.Buffer
 	offset     int
 }
 
-type choreKind int
+type taskKind int
 
 const (
-	loading choreKind = iota
+	loading taskKind = iota
 	posting
 	storing
 	taking
@@ -50,7 +50,7 @@ const (
 // load fills flat from b.
 func (m *mover) load(flat []byte, b backends.Buffer, offset int) {
 	if m.stripes > 1 {
-		m.chores = append(m.chores, chore{kind: loading, flat: flat, buffer: b, offset: offset})
+		m.tasks = append(m.tasks, task{kind: loading, flat: flat, buffer: b, offset: offset})
 	} else {
 		b.Load(flat, offset)
 	}
@@ -59,15 +59,15 @@ func (m *mover) load(flat []byte, b backends.Buffer, offset int) {
 // post is load for memory that only other ranks read.
 func (m *mover) post(flat []byte, b backends.Buffer, offset int) {
 	if m.stripes > 1 {
-		m.chores = append(m.chores, chore{kind: posting, flat: flat, buffer: b, offset: offset})
+		m.tasks = append(m.tasks, task{kind: posting, flat: flat, buffer: b, offset: offset})
 	} else {
-		postBy(&m.couriers[0], flat, b, offset)
+		postBy(&m.copiers[0], flat, b, offset)
 	}
 }
 
-func postBy(courier *cache.Courier, flat []byte, b backends.Buffer, offset int) {
+func postBy(copier *cache.Copier, flat []byte, b backends.Buffer, offset int) {
 	if run := b.Window(offset, len(flat)); run != nil {
-		courier.Copy(flat, run)
+		copier.Copy(flat, run)
 	} else {
 		b.Load(flat, offset)
 	}
@@ -76,7 +76,7 @@ func postBy(courier *cache.Courier, flat []byte, b backends.Buffer, offset int) 
 // store copies flat into b.
 func (m *mover) store(b backends.Buffer, offset int, flat []byte) {
 	if m.stripes > 1 {
-		m.chores = append(m.chores, chore{kind: storing, flat: flat, buffer: b, offset: offset})
+		m.tasks = append(m.tasks, task{kind: storing, flat: flat, buffer: b, offset: offset})
 	} else {
 		m.storeNow(b, offset, flat)
 	}
@@ -96,7 +96,7 @@ func (m *mover) storeNow(b backends.Buffer, offset int, flat []byte) {
 // take is store for a peer's memory that no other rank reads.
 func (m *mover) take(b backends.Buffer, offset int, flat []byte) {
 	if m.stripes > 1 {
-		m.chores = append(m.chores, chore{kind: taking, flat: flat, buffer: b, offset: offset})
+		m.tasks = append(m.tasks, task{kind: taking, flat: flat, buffer: b, offset: offset})
 	} else {
 		m.takeNow(b, offset, flat)
 	}
@@ -130,7 +130,7 @@ func (m *mover) swap(cell []byte, taken, given span) {
 // reduce combines the sources into flat and, unless it is nil, also.
 func (m *mover) reduce(flat, also []byte) {
 	if m.stripes > 1 {
-		m.chores = append(m.chores, chore{kind: reducing, flat: flat, also: also})
+		m.tasks = append(m.tasks, task{kind: reducing, flat: flat, also: also})
 	} else {
 		m.kernel(flat, also, m.sources, m.factors)
 	}
@@ -155,33 +155,33 @@ func (m *mover) reduceInto(out backends.Buffer, offset int, scratch, also []byte
 	m.store(out, offset, scratch)
 }
 
-// finish does the chores that are listed.
+// finish does the tasks that are listed.
 func (m *mover) finish() {
 	longest := 0
-	for i := range m.chores {
-		longest = max(longest, len(m.chores[i].flat))
+	for i := range m.tasks {
+		longest = max(longest, len(m.tasks[i].flat))
 	}
-	if m.crew == nil {
-		m.crew = crew.New(m.doStripe)
+	if m.pool == nil {
+		m.pool = workers.New(m.doStripe)
 	}
 	for len(m.striped) < m.stripes {
 		m.striped = append(m.striped, make([][]byte, len(m.sources)))
 	}
 	m.width = shareOf(longest, m.stripes)
-	m.crew.Do(m.stripes)
-	clear(m.chores)
-	m.chores = m.chores[:0]
+	m.pool.Do(m.stripes)
+	clear(m.tasks)
+	m.tasks = m.tasks[:0]
 }
 
 func (m *mover) doStripe(stripe int) {
 	from := stripe * m.width
-	for i := range m.chores {
-		c := &m.chores[i]
+	for i := range m.tasks {
+		c := &m.tasks[i]
 		to := min(from+m.width, len(c.flat))
 		switch {
 		case from >= to:
 		case c.kind == posting:
-			postBy(&m.couriers[stripe], c.flat[from:to], c.buffer, c.offset+from)
+			postBy(&m.copiers[stripe], c.flat[from:to], c.buffer, c.offset+from)
 		case c.kind == storing:
 			m.storeNow(c.buffer, c.offset+from, c.flat[from:to])
 		case c.kind == taking:
@@ -202,7 +202,7 @@ func (m *mover) doStripe(stripe int) {
 }
 
 func (m *mover) close() {
-	if m.crew != nil {
-		m.crew.Close()
+	if m.pool != nil {
+		m.pool.Close()
 	}
 }

@@ -5,9 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"lccl/backends/lccl/internal/pace"
-	"lccl/backends/lccl/internal/stream"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport/stream"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/clock"
 )
 
@@ -62,7 +62,7 @@ func (n *network) Fail(cause error) error { return n.health.fail(cause) }
 func (n *network) Err() error             { return n.health.err() }
 func (n *network) Probe() error           { return n.health.probe(clock.Now()) }
 
-func (n *network) Await(mark uint32, p *pace.Patience) bool {
+func (n *network) Await(mark uint32, p *spin.Patience) bool {
 	if links := n.remoteLinks(); len(links) > 0 {
 		return n.awaitSockets(links, mark, p)
 	}
@@ -73,7 +73,7 @@ func (n *network) Await(mark uint32, p *pace.Patience) bool {
 	return false
 }
 
-func (n *network) awaitSockets(links []*tcp.Link, mark uint32, p *pace.Patience) bool {
+func (n *network) awaitSockets(links []*tcp.Link, mark uint32, p *spin.Patience) bool {
 	sockets := n.remote.messageWaiter
 	sockets.Watch(links)
 	if n.remote.manner.Poll(p, func() bool { return n.bus.Bell() != mark || sockets.Wait(0) }) {
@@ -94,4 +94,4 @@ func (n *network) awaitSockets(links []*tcp.Link, mark uint32, p *pace.Patience)
 }
 
 // nap returns how long to sleep before looking at the other ranks' health again.
-func nap(p *pace.Patience) time.Duration { return min(max(p.Left(clock.Now()), 0), probeEvery) }
+func nap(p *spin.Patience) time.Duration { return min(max(p.Left(clock.Now()), 0), probeEvery) }

@@ -52,7 +52,7 @@ func TestRanksThatWaitForTheirHostsMemoryAreNotBlamed(t *testing.T) {
 			if rank != frozen {
 				return b.findHosts(ctx, board)
 			}
-			if b.door, err = shm.OpenDoor(b.secret, rank); err == nil {
+			if b.provider, err = shm.NewProvider(b.secret, rank); err == nil {
 				_, err = share(ctx, board, "identity", s.identity())
 			}
 			if err == nil && cameToHandOver {

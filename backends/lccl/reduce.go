@@ -13,14 +13,14 @@ import (
 // call of the kernel on all ranks' values in rank order, so its bits do not
 // depend on the algorithm, the chunk or who computes it.
 
-// noteFactor is the note, on the first card, that holds a rank's factor for PremulSum.
+// noteFactor is the note, on the first header, that holds a rank's factor for PremulSum.
 const noteFactor = 0
 
 func (s *lockstep) planReduction() {
 	op := s.op
 	s.kernel = kernels.For(op.DType, op.Reduce)
 	if op.Reduce == backends.PremulSum {
-		s.bus.Draft.Cards[s.me].Notes[noteFactor] = math.Float64bits(op.Factor)
+		s.bus.Draft.Headers[s.me].Notes[noteFactor] = math.Float64bits(op.Factor)
 	}
 	size := op.In.Size()
 	switch {
@@ -41,8 +41,8 @@ func (s *lockstep) planReduction() {
 		} else {
 			s.planChunks((*lockstep).twoStep, share, s.n, s.tuning.chunk(share, s.tuning.minChunk, min(s.tuning.twoStepChunk, s.cell)))
 		}
-		// The owner writes into a peer's share of the round, which must not be a card with a flag in it.
-		s.inCards = false
+		// The owner writes into a peer's share of the round, which must not be a header with a flag in it.
+		s.inHeaders = false
 	}
 }
 
@@ -51,8 +51,8 @@ func shareOf(size, n int) int { return (ceilDiv(size, n) + 63) &^ 63 }
 
 func (s *lockstep) learnFactors() {
 	if s.turn == 1 && s.op.Reduce == backends.PremulSum {
-		for r, card := range s.bus.Latest.Cards {
-			s.factors[r] = math.Float64frombits(card.Notes[noteFactor])
+		for r, header := range s.bus.Latest.Headers {
+			s.factors[r] = math.Float64frombits(header.Notes[noteFactor])
 		}
 	}
 }
@@ -122,15 +122,15 @@ func (s *lockstep) gatherSources(cell seating) (offset int, scratch []byte) {
 // reduceScatter offers each chunk in the cell from which it has just reduced one.
 func (s *lockstep) reduceScatter() (bool, error) {
 	if s.turn > 0 && s.turn <= s.chunks {
-		offset, scratch := s.gatherSources((*lockstep).tradedCell)
+		offset, scratch := s.gatherSources((*lockstep).swappedCell)
 		var taken []byte
-		if cache.SharingIsDear && s.n > 1 && !s.inCards {
+		if cache.SharingIsDear && s.n > 1 && !s.inHeaders {
 			taken = s.sources[(s.me+1)%s.n] // written to for the same reason as in [cache.Take]
 		}
 		s.reduceInto(s.op.Out, offset-s.inParts[s.me], scratch, taken)
 	}
 	if s.turn < s.chunks {
-		s.offerParts((*lockstep).tradedCell, s.post)
+		s.offerParts((*lockstep).swappedCell, s.post)
 	}
 	return s.staysHome(s.chunks)
 }

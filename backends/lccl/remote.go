@@ -9,8 +9,8 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
-	"lccl/backends/lccl/internal/pace"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/clock"
 	"lccl/internal/poll"
 	"lccl/internal/ranks"
@@ -22,7 +22,7 @@ type remote struct {
 	comm                  *communicator
 	node                  *tcp.Node
 	waiter, messageWaiter *tcp.Waiter
-	manner                pace.Manner
+	manner                spin.Manner
 	wire                  wire
 
 	// alone is the placement for a reduction that cannot be done host by host. It is made when needed.

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/transport/tcp"
 )
 
 func TestLongReportStillArrives(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/pace"
+	"lccl/backends/lccl/internal/spin"
 	"lccl/internal/clock"
 )
 
@@ -76,7 +76,7 @@ func (s *schedule) flush() { s.await(nil) }
 func (s *schedule) name() string { return s.terms.name(s.op.Seq) }
 
 func (s *schedule) Advance(patience time.Duration) (bool, error) {
-	p := pace.For(patience, s.op.Unattended)
+	p := spin.For(patience, s.op.Unattended)
 	done, err := s.advance(&p)
 	if err == nil && !done {
 		err = s.comm.health.err()
@@ -92,7 +92,7 @@ func (s *schedule) Advance(patience time.Duration) (bool, error) {
 	return done, nil
 }
 
-func (s *schedule) advance(p *pace.Patience) (bool, error) {
+func (s *schedule) advance(p *spin.Patience) (bool, error) {
 	for count := 1; ; count++ {
 		slices.Reverse(s.added)
 		s.stages, s.added = append(s.stages, s.added...), s.added[:0]
@@ -114,7 +114,7 @@ func (s *schedule) advance(p *pace.Patience) (bool, error) {
 	}
 }
 
-func (s *schedule) run(st stage, p *pace.Patience) (bool, error) {
+func (s *schedule) run(st stage, p *spin.Patience) (bool, error) {
 	switch host := s.comm.host; {
 	case st.compute != nil:
 		return true, st.compute()

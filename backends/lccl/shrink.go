@@ -12,35 +12,35 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
-	"lccl/backends/lccl/internal/muster"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/membership/consensus"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
 )
 
-// A station is where the other ranks find this one when a clique is shrunk. It
+// A shrinkListener is where the other ranks find this one when a clique is shrunk. It
 // outlives its communicator while a successor needs it to tell them the outcome.
-type station struct {
-	post  *muster.Post
-	users atomic.Int32
-	// stopListening is nil until a rank that has no port first comes to a muster.
+type shrinkListener struct {
+	acceptor *consensus.Acceptor
+	users    atomic.Int32
+	// stopListening is nil until a rank that has no port first comes to an agreement.
 	stopListening func()
 	// awaitsLatecomer is set if a rank that may be alive has not heard the outcome.
 	awaitsLatecomer bool
 }
 
-func newStation(rank, size int) *station {
-	s := &station{post: muster.NewPost(rank, size)}
+func newShrinkListener(rank, size int) *shrinkListener {
+	s := &shrinkListener{acceptor: consensus.NewAcceptor(rank, size)}
 	return s.retain()
 }
 
-func (s *station) retain() *station {
+func (s *shrinkListener) retain() *shrinkListener {
 	s.users.Add(1)
 	return s
 }
 
-func (s *station) release() {
+func (s *shrinkListener) release() {
 	if s.users.Add(-1) == 0 {
-		if s.post.Close(); s.stopListening != nil {
+		if s.acceptor.Close(); s.stopListening != nil {
 			s.stopListening()
 		}
 	}
@@ -48,8 +48,8 @@ func (s *station) release() {
 
 // succession is the part of a communicator that deals with shrinking.
 type succession struct {
-	// stations has this communicator's, then those of its forebears that are still needed.
-	stations []*station
+	// shrinkListeners has this communicator's, then those of its forebears that are still needed.
+	shrinkListeners []*shrinkListener
 
 	running sync.Mutex // held by Shrink
 	shrunk  bool
@@ -86,23 +86,23 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 		return backends.Shrunk{}, cause
 	}
 
-	own := s.stations[0]
+	own := s.shrinkListeners[0]
 	if own.stopListening == nil {
-		gate, err := own.post.ListenLocally(c.secret())
+		server, err := own.acceptor.ListenLocally(c.secret())
 		if err != nil {
 			return backends.Shrunk{}, err
 		}
-		own.stopListening = gate.Close
+		own.stopListening = server.Close
 	}
 	built := candidates{}
 	defer built.close()
-	roster, err := own.post.Run(ctx, muster.Plan{
+	proposal, err := own.acceptor.Run(ctx, consensus.Plan{
 		Excluded: slices.Clone(excluded), Patience: patience, Call: c.callSurvivor, Gone: c.isGone, Superseded: c.superseded,
-		Build: func(ctx context.Context, roster muster.Roster, share muster.Share) error {
+		Build: func(ctx context.Context, proposal consensus.Proposal, share consensus.Share) error {
 			built.abandon()
-			next, err := c.buildSuccessor(ctx, roster, share)
+			next, err := c.buildSuccessor(ctx, proposal, share)
 			if err == nil {
-				built[roster.Nonce] = next
+				built[proposal.Nonce] = next
 			}
 			return err
 		},
@@ -110,10 +110,10 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 	if err != nil {
 		return backends.Shrunk{}, err
 	}
-	return backends.Shrunk{Communicator: c.handOver(roster, built), Members: roster.Members, Name: roster.Nonce}, nil
+	return backends.Shrunk{Communicator: c.handOver(proposal, built), Members: proposal.Members, Name: proposal.Nonce}, nil
 }
 
-// candidates are the successors that one Shrink has built, by their rosters' nonces.
+// candidates are the successors that one Shrink has built, by their proposals' nonces.
 type candidates map[string]*communicator
 
 // abandon says that this rank goes on in none of them. Another may have had the verdict for one,
@@ -136,27 +136,27 @@ func (built candidates) close() {
 const maxForebears = 4
 
 // handOver takes the verdict's successor out of built, and sees to it that no other clique goes on.
-func (c *communicator) handOver(verdict muster.Roster, built candidates) *communicator {
+func (c *communicator) handOver(verdict consensus.Proposal, built candidates) *communicator {
 	next, s := built[verdict.Nonce], &c.succession
 	delete(built, verdict.Nonce)
 	s.shrunk = true
 	c.supersede()
-	stations := slices.Clone(s.stations)
+	shrinkListeners := slices.Clone(s.shrinkListeners)
 	for _, dropped := range built {
 		dropped.supersede()
-		dropped.succession.stations[0].post.Drop()
-		stations = slices.Insert(stations, 1, dropped.succession.stations[0])
+		dropped.succession.shrinkListeners[0].acceptor.Drop()
+		shrinkListeners = slices.Insert(shrinkListeners, 1, dropped.succession.shrinkListeners[0])
 	}
-	for i, st := range stations[:min(len(stations), maxForebears)] {
+	for i, st := range shrinkListeners[:min(len(shrinkListeners), maxForebears)] {
 		// A rank that is missing now may not have heard the last verdict either, although it was in it.
 		if st.awaitsLatecomer = st.awaitsLatecomer || verdict.Missing; i == 0 || st.awaitsLatecomer {
-			next.succession.stations = append(next.succession.stations, st.retain())
+			next.succession.shrinkListeners = append(next.succession.shrinkListeners, st.retain())
 		}
 	}
 	return next
 }
 
-// supersede leaves a mark for a rank that comes after the others have ended, and their stations with them.
+// supersede leaves a mark for a rank that comes after the others have ended, and their listeners with them.
 func (c *communicator) supersede() {
 	if c.bus.Supersede(); c.remote != nil {
 		c.remote.node.Supersede()
@@ -193,7 +193,7 @@ func (c *communicator) hasEnded(peer int) bool {
 	return c.bus.Left(local) || c.bus.Died(local)
 }
 
-// isGone is a [muster.Plan]'s Gone.
+// isGone is a [consensus.Plan]'s Gone.
 func (c *communicator) isGone(peer int) bool {
 	if c.isLocal(peer) {
 		return c.hasEnded(peer) && !c.bus.LeftOutBy(c.placement.local[peer])
@@ -203,12 +203,12 @@ func (c *communicator) isGone(peer int) bool {
 
 func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
 	if c.remote == nil {
-		return c.succession.stations[0].post.CallLocally(ctx, c.secret(), peer, func() bool { return c.hasEnded(peer) })
+		return c.succession.shrinkListeners[0].acceptor.CallLocally(ctx, c.secret(), peer, func() bool { return c.hasEnded(peer) })
 	}
 	if c.isGone(peer) && !c.superseded() { // it has no verdict to tell, and its host may be slow to say so
-		return nil, muster.ErrEnded
+		return nil, consensus.ErrEnded
 	}
-	conn, err := c.remote.node.Muster(ctx, peer)
+	conn, err := c.remote.node.CallToShrink(ctx, peer)
 	if errors.Is(err, backends.ErrUnreachable) {
 		// If peer has ended, the proof of it is on its way. A rank that was stopped has yet to read it.
 		ctx, cancel := context.WithTimeout(ctx, tcp.ProofTime)
@@ -223,9 +223,9 @@ func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWrite
 	return conn, err
 }
 
-func (c *communicator) buildSuccessor(ctx context.Context, roster muster.Roster, share muster.Share) (*communicator, error) {
-	c.leaveOutAllBut(roster.Members)
-	b := c.childOf("shrink", []byte(roster.Nonce), roster.Members)
+func (c *communicator) buildSuccessor(ctx context.Context, proposal consensus.Proposal, share consensus.Share) (*communicator, error) {
+	c.leaveOutAllBut(proposal.Members)
+	b := c.childOf("shrink", []byte(proposal.Nonce), proposal.Members)
 	defer b.discard()
 	var mine contact
 	if len(b.placement.hosts) > 1 {
@@ -241,7 +241,7 @@ func (c *communicator) buildSuccessor(ctx context.Context, roster muster.Roster,
 	}
 	next, err := b.connectChild(ctx, decodeContacts(all))
 	if err != nil {
-		return nil, inParentsTerms(err, roster.Members)
+		return nil, inParentsTerms(err, proposal.Members)
 	}
 	return next, nil
 }

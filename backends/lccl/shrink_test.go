@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/muster"
+	"lccl/backends/lccl/internal/membership/consensus"
 	"lccl/store"
 )
 
@@ -53,25 +53,25 @@ func shrinkAndClose(t *testing.T, come ...*communicator) []*communicator {
 }
 
 // prepare has members build a successor, as they do for a leader that has yet to give its verdict.
-func prepare(t *testing.T, old []*communicator, built []candidates, members ...int) muster.Roster {
-	roster := muster.Roster{Nonce: rand.Text(), Members: members, Missing: len(members) < len(old)}
+func prepare(t *testing.T, old []*communicator, built []candidates, members ...int) consensus.Proposal {
+	proposal := consensus.Proposal{Nonce: rand.Text(), Members: members, Missing: len(members) < len(old)}
 	contacts := make([][]byte, len(members))
 	var sharing sync.WaitGroup
 	sharing.Add(len(members))
 	requireNone(t, atOnce(len(members), func(i int) error {
-		next, err := old[members[i]].buildSuccessor(t.Context(), roster, func(mine []byte) ([][]byte, error) {
+		next, err := old[members[i]].buildSuccessor(t.Context(), proposal, func(mine []byte) ([][]byte, error) {
 			contacts[i] = mine
 			sharing.Done()
 			sharing.Wait()
 			return contacts, nil
 		})
 		if err == nil {
-			built[members[i]][roster.Nonce] = next
+			built[members[i]][proposal.Nonce] = next
 			t.Cleanup(func() { _ = next.Close() })
 		}
 		return err
 	}))
-	return roster
+	return proposal
 }
 
 func assertLeftOut(t *testing.T, c *communicator) {
@@ -96,15 +96,15 @@ func TestAMemberThatMissedItsVerdictIsLeftOutOfTheNext(t *testing.T) {
 		built := []candidates{{}, {}, {}}
 		all := prepare(t, old, built, 0, 1, 2)
 		var (
-			heard    []*communicator
-			stations []*station
+			heard           []*communicator
+			shrinkListeners []*shrinkListener
 		)
 		for _, c := range old[1:] {
-			heard, stations = append(heard, c.handOver(all, built[c.rank])), append(stations, c.succession.stations[0])
+			heard, shrinkListeners = append(heard, c.handOver(all, built[c.rank])), append(shrinkListeners, c.succession.shrinkListeners[0])
 			require.NoError(t, c.Close())
 		}
 		for i, c := range shrinkAndClose(t, heard...) {
-			assert.True(t, slices.Contains(c.succession.stations, stations[i]),
+			assert.True(t, slices.Contains(c.succession.shrinkListeners, shrinkListeners[i]),
 				"a rank that was cut off, and so missed the mark too, has nobody to ask")
 		}
 		assertLeftOut(t, old[0])

@@ -10,32 +10,32 @@ import (
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/auth"
-	"lccl/backends/lccl/internal/onesided"
-	"lccl/backends/lccl/internal/pace"
+	"lccl/backends/lccl/internal/rma"
 	"lccl/backends/lccl/internal/shm"
+	"lccl/backends/lccl/internal/spin"
 	"lccl/internal/clock"
 )
 
 // windowShape marks the collectives that make a window, so that they match no others.
 const windowShape = 0x77696e646f77
 
-// windows makes a communicator's windows, and is their [onesided.Network].
+// windows makes a communicator's windows, and is their [rma.Network].
 type windows struct {
-	*onesided.Exchange
+	*rma.Exchange
 	network network
 	made    uint32
-	gate    *auth.Gate // nil until a window is registered
+	server  *auth.Server // nil until a window is registered
 }
 
 func newWindows(c *communicator) *windows {
 	w := &windows{network: network{communicator: c}}
-	w.Exchange = onesided.New(w, c.rank, c.Size(), onesided.Sizes{Frame: c.host.tuning.access, Uncached: c.host.tuning.uncached})
+	w.Exchange = rma.New(w, c.rank, c.Size(), rma.Sizes{Frame: c.host.tuning.access, Uncached: c.host.tuning.uncached})
 	return w
 }
 
 func (w *windows) close() {
-	if w.gate != nil {
-		w.gate.Close()
+	if w.server != nil {
+		w.server.Close()
 	}
 	w.Close()
 }
@@ -96,8 +96,8 @@ func (c *communicator) register(ctx context.Context, id uint32, spec backends.Wi
 	if err := c.agreeOn(ctx, spec); err != nil {
 		return nil, err
 	}
-	if w.gate == nil && c.host.n > 1 {
-		if w.gate, err = w.ListenLocally(c.windowSecret(0)); err != nil {
+	if w.server == nil && c.host.n > 1 {
+		if w.server, err = w.ListenLocally(c.windowSecret(0)); err != nil {
 			return nil, err
 		}
 	}
@@ -120,13 +120,13 @@ func (c *communicator) allocate(ctx context.Context, id uint32, spec backends.Wi
 
 // shareHeap returns when all ranks have mapped their host's heap. It may return a heap with an error.
 func (c *communicator) shareHeap(ctx context.Context, secret auth.Secret, spec backends.WindowSpec) (heap *shm.Heap, err error) {
-	host, size := c.host, onesided.ShareSize(spec)
-	var door *shm.Door
+	host, size := c.host, rma.ShareSize(spec)
+	var provider *shm.Provider
 	if host.me == 0 && host.n > 1 {
-		if door, err = shm.OpenDoor(secret, c.rank); err != nil {
+		if provider, err = shm.NewProvider(secret, c.rank); err != nil {
 			return nil, err
 		}
-		defer door.Close()
+		defer provider.Close()
 	}
 	if err := c.agreeOn(ctx, spec); err != nil {
 		return nil, err
@@ -137,19 +137,19 @@ func (c *communicator) shareHeap(ctx context.Context, secret auth.Secret, spec b
 		heap, err = shm.JoinHeap(ctx, secret, host.names[0], host.me, host.n, size)
 	}
 	switch _, isFault := errors.AsType[*backends.Fault](err); {
-	case isFault: // the others hear of it before the door closes
+	case isFault: // the others hear of it before the provider closes
 		return nil, c.health.fail(c.blamingSelf("make its window", err))
 	case err != nil && ctx.Err() != nil:
 		return nil, connecting.GivenUp(ctx, host.names[:1], fmt.Sprint("rank ", host.names[0]))
 	case err != nil:
 		return nil, c.leaderLost(err)
-	case door != nil:
-		door.Offer(heap)
+	case provider != nil:
+		provider.Offer(heap)
 	}
 	return heap, c.meet(ctx)
 }
 
-// leaderLost explains a door that has closed too soon.
+// leaderLost explains a provider that has closed too soon.
 func (c *communicator) leaderLost(cause error) error {
 	if err := c.Err(); err != nil {
 		return err
@@ -158,15 +158,15 @@ func (c *communicator) leaderLost(cause error) error {
 	return backends.Faultf(backends.ErrPeerLost, []int{leader}, "rank %d did not hand over the window: %v", leader, cause)
 }
 
-// Dial implements [onesided.Network].
-func (w *windows) Dial(ctx context.Context, peer int) (onesided.Conn, error) {
+// Dial implements [rma.Network].
+func (w *windows) Dial(ctx context.Context, peer int) (rma.Conn, error) {
 	if w.network.isLocal(peer) {
 		return w.DialLocally(ctx, w.network.windowSecret(0), peer)
 	}
 	return w.network.remote.node.Access(ctx, peer)
 }
 
-// Explain implements [onesided.Network].
+// Explain implements [rma.Network].
 func (w *windows) Explain(peer int, cause error) error {
 	if w.network.isLocal(peer) { // only the peer's own end breaks a Unix socket
 		return nil
@@ -174,7 +174,7 @@ func (w *windows) Explain(peer int, cause error) error {
 	return w.network.remote.node.Explain(peer, cause)
 }
 
-// Left implements [onesided.Network].
+// Left implements [rma.Network].
 func (w *windows) Left(peer int) (left, known bool) {
 	if w.network.isLocal(peer) {
 		return w.network.Left(peer), true
@@ -182,7 +182,7 @@ func (w *windows) Left(peer int) (left, known bool) {
 	return w.network.remote.node.HasLeft(peer), false
 }
 
-// Probe implements [onesided.Network].
+// Probe implements [rma.Network].
 func (w *windows) Probe() error {
 	if err := w.network.health.probe(clock.Now()); err != nil {
 		return w.Fail(err)
@@ -190,11 +190,11 @@ func (w *windows) Probe() error {
 	return nil
 }
 
-// Fail implements [onesided.Network].
+// Fail implements [rma.Network].
 func (w *windows) Fail(cause error) error { return w.network.Fail(cause) }
 
-// Behind implements [onesided.Network].
+// Behind implements [rma.Network].
 func (w *windows) Behind(peer int) ([]int, string) { return w.network.Behind(peer) }
 
-// Manner implements [onesided.Network].
-func (w *windows) Manner() pace.Manner { return w.network.bus.Manner() }
+// Manner implements [rma.Network].
+func (w *windows) Manner() spin.Manner { return w.network.bus.Manner() }

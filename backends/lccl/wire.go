@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/pace"
-	"lccl/backends/lccl/internal/stream"
-	"lccl/backends/lccl/internal/tcp"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport/stream"
+	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/clock"
 )
 
@@ -116,7 +116,7 @@ func (w *wire) pump() (moved bool) {
 
 // drive moves bytes until *awaited is 0, or if that is nil until nothing is
 // queued, or until patience runs out. It reports which.
-func (w *wire) drive(p *pace.Patience, awaited *int, operation func() string) (bool, error) {
+func (w *wire) drive(p *spin.Patience, awaited *int, operation func() string) (bool, error) {
 	r := w.remote
 	w.laggard = 0
 	for passes := 1; len(w.busy) > 0 && (awaited == nil || *awaited > 0); passes++ {

@@ -24,9 +24,9 @@ func (p provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error)
 	if err := p.agreeToConnect(ctx, s); err != nil {
 		return nil, err
 	}
-	type card struct{ HasParent, SharesResources bool }
+	type hello struct{ HasParent, SharesResources bool }
 	parent, excluded := usableParent(ctx, s.Heritage)
-	cards, err := gpu.Share(ctx, s.Host, card{parent != nil, isOn(s, "NCCL_COMM_SPLIT_SHARE_RESOURCES")})
+	hellos, err := gpu.Share(ctx, s.Host, hello{parent != nil, isOn(s, "NCCL_COMM_SPLIT_SHARE_RESOURCES")})
 	if err != nil {
 		return nil, err
 	}
@@ -36,8 +36,8 @@ func (p provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error)
 	}
 	// Communicators that share resources share their abort flag: one group's failure
 	// would end another's kernels, and nothing would say that its results are wrong.
-	e.splittable = !slices.ContainsFunc(cards, func(c card) bool { return c.SharesResources })
-	if slices.ContainsFunc(cards, func(c card) bool { return !c.HasParent }) {
+	e.splittable = !slices.ContainsFunc(hellos, func(c hello) bool { return c.SharesResources })
+	if slices.ContainsFunc(hellos, func(c hello) bool { return !c.HasParent }) {
 		return e.ready(ctx, e.init(ctx, s))
 	}
 	return e.ready(ctx, e.descend(ctx, parent, s.Config.MaxChannels, func(comm, child *libnccl.Comm) error {
@@ -72,7 +72,7 @@ func usableParent(ctx context.Context, h *gpu.Heritage) (parent *engine, exclude
 	}
 	ctx, cancel := context.WithTimeout(ctx, revokeTime)
 	defer cancel()
-	if !parent.library.CanShrink || !parent.chores.wait(ctx) || parent.complete(ctx, (*libnccl.Comm).State) != nil {
+	if !parent.library.CanShrink || !parent.worker.wait(ctx) || parent.complete(ctx, (*libnccl.Comm).State) != nil {
 		return nil, nil
 	}
 	for r := range parent.size {
@@ -148,10 +148,10 @@ func (e *engine) ready(ctx context.Context, err error) (gpu.Engine, error) {
 	if ctx.Err() != nil {
 		err = connecting.GivenUp(ctx, nil, "NCCL, which all ranks had reached (NCCL_DEBUG=INFO may say why)")
 	}
-	e.chores.start(e.discard)
+	e.worker.start(e.discard)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTime)
 	defer cancel()
-	e.chores.wait(ctx)
+	e.worker.wait(ctx)
 	return nil, e.explain(err)
 }
 

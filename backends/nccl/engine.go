@@ -38,8 +38,8 @@ type engine struct {
 	launching atomic.Bool
 	failure   atomic.Pointer[error]
 
-	// chores are the calls that may block, for which no one waits without limit.
-	chores chores
+	// worker runs the calls that may block, for which no one waits without limit.
+	worker worker
 }
 
 const tokenSize = 1
@@ -129,7 +129,7 @@ func (e *engine) complete(ctx context.Context, f func(*libnccl.Comm) error) erro
 
 func (e *engine) Abort(cause error) {
 	e.fail(cause)
-	e.chores.start(func() {
+	e.worker.start(func() {
 		if !e.library.CanShrink || e.call(e.revoke) != nil {
 			e.free((*libnccl.Comm).Abort)
 		}
@@ -155,7 +155,7 @@ func (e *engine) Close(ctx context.Context) {
 	// The rest of the time is for freeing: a process that exits meanwhile pulls CUDA from under NCCL.
 	orderly, cancel := halfOf(ctx)
 	defer cancel()
-	e.chores.start(func() {
+	e.worker.start(func() {
 		if !healthy {
 			_ = e.complete(orderly, (*libnccl.Comm).State) // a revocation that ended later would undo the abort
 		} else if e.complete(orderly, (*libnccl.Comm).Finalize) == nil {
@@ -163,7 +163,7 @@ func (e *engine) Close(ctx context.Context) {
 		}
 		e.free((*libnccl.Comm).Abort)
 	})
-	e.chores.wait(ctx)
+	e.worker.wait(ctx)
 }
 
 func halfOf(ctx context.Context) (context.Context, context.CancelFunc) {

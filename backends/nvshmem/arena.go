@@ -12,7 +12,7 @@ import (
 //
 // A rank copies a piece into its own outbox, and offers it to a peer by raising a counter there.
 // The peer reads the piece, and raises a counter in return, after which the outbox may be written
-// again. Each counter has one writer, and a pair has one offer open in each lane and direction.
+// again. Each counter has one writer, and a pair has one offer open in each channel and direction.
 //
 // Data are read, never put, and only lccl's kernels write outboxes and raise counters. So a rank whose
 // waits have been cut short changes nothing that its peers can see, and they never take junk for data.
@@ -22,12 +22,12 @@ type arena struct {
 	// Each outbox, and the inbox, has a slot for each rank. A slot is a header and a piece.
 	slotSize int
 	inbox    int
-	// Collectives and messages have a lane each, since they match separately.
-	collectives, messages lane
+	// Collectives and messages have a channel each, since they match separately.
+	collectives, messages channel
 }
 
-// A lane is an outbox, and a set of counters for each peer. Its numbers are offsets in the arena.
-type lane struct {
+// A channel is an outbox, and a set of counters for each peer. Its numbers are offsets in the arena.
+type channel struct {
 	*arena
 	counters, outbox int
 	// These count, for each peer, what has been launched.
@@ -60,8 +60,8 @@ func newArena(ctx context.Context, host gpu.Host, t *team) (_ *arena, err error)
 	slotSize := max((t.reserve/groupsPerReserve-counters)/(boxes*ranks)/slotAlignment, 1) * slotAlignment
 	boxSize := ranks * slotSize
 	a := &arena{rank: t.rank, slotSize: slotSize, inbox: counters + 2*boxSize}
-	for i, l := range []*lane{&a.collectives, &a.messages} {
-		*l = lane{
+	for i, l := range []*channel{&a.collectives, &a.messages} {
+		*l = channel{
 			arena: a, counters: i * counters / 2, outbox: counters + i*boxSize,
 			offered: make([]uint64, ranks), awaited: make([]uint64, ranks), taken: make([]uint64, ranks),
 		}
@@ -79,32 +79,32 @@ func (a *arena) at(offset int) cuda.Pointer { return a.mapped[a.rank].Add(offset
 func (a *arena) inboxSlot(rank int) cuda.Pointer { return a.at(a.inbox + rank*a.slotSize) }
 
 // slot returns the offset of one of the outbox's slots.
-func (l *lane) slot(i int) int { return l.outbox + i*l.slotSize }
+func (l *channel) slot(i int) int { return l.outbox + i*l.slotSize }
 
-func (l *lane) counter(peer, which int) int { return l.counters + peer*countersSize + which }
+func (l *channel) counter(peer, which int) int { return l.counters + peer*countersSize + which }
 
 // reclaim waits until peer has taken all that it was offered.
-func (l *lane) reclaim(s *strand, peer int) {
+func (l *channel) reclaim(s *strand, peer int) {
 	if l.awaited[peer] < l.offered[peer] {
 		l.awaited[peer] = l.offered[peer]
 		s.await(l.at(l.counter(peer, takenByPeer)), l.offered[peer], peer)
 	}
 }
 
-func (l *lane) reclaimAll(s *strand) {
+func (l *channel) reclaimAll(s *strand) {
 	for peer := range l.offered {
 		l.reclaim(s, peer)
 	}
 }
 
-func (l *lane) offer(s *strand, peer int) {
+func (l *channel) offer(s *strand, peer int) {
 	l.offered[peer]++
 	l.raise(s, peer, offeredByPeer, offeredByUs, l.offered[peer])
 }
 
 // take waits for peer's next offer, and copies it from an offset in peer's arena.
 // Unless that is mapped, the piece passes through the inbox at via.
-func (l *lane) take(s *strand, peer int, to gpu.Span, offset int, via cuda.Pointer) {
+func (l *channel) take(s *strand, peer int, to gpu.Span, offset int, via cuda.Pointer) {
 	l.taken[peer]++
 	s.await(l.at(l.counter(peer, offeredByPeer)), l.taken[peer], peer)
 	from := gpu.Span{Pointer: via, Size: to.Size}
@@ -118,7 +118,7 @@ func (l *lane) take(s *strand, peer int, to gpu.Span, offset int, via cuda.Point
 }
 
 // raise sets one of peer's counters for this rank. Once the engine has stopped, a put repeats the last value.
-func (l *lane) raise(s *strand, peer, theirs, ours int, value uint64) {
+func (l *channel) raise(s *strand, peer, theirs, ours int, value uint64) {
 	if l.mapped[peer] != 0 {
 		s.set(l.mapped[peer].Add(l.counter(l.rank, theirs)), value)
 		return

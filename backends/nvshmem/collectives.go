@@ -68,7 +68,7 @@ func share(s gpu.Span, ranks int) []gpu.Span {
 }
 
 // peers yields the other ranks from the next one on, so that not all turn to the same one at once.
-func (l *lane) peers() iter.Seq[int] {
+func (l *channel) peers() iter.Seq[int] {
 	return func(yield func(int) bool) {
 		ranks := len(l.mapped)
 		for i := 1; i < ranks && yield((l.rank+i)%ranks); {
@@ -78,7 +78,7 @@ func (l *lane) peers() iter.Seq[int] {
 }
 
 // barrier also completes the puts before it, as NVSHMEM's own does.
-func (l *lane) barrier(s *strand) {
+func (l *channel) barrier(s *strand) {
 	if s.engine.unmapped > 0 {
 		s.quiet()
 	}
@@ -92,7 +92,7 @@ func (l *lane) barrier(s *strand) {
 }
 
 // spread copies each rank's in to its part of every rank's outs. A piece fills the whole outbox.
-func (l *lane) spread(in gpu.Span, outs []gpu.Span) plan {
+func (l *channel) spread(in gpu.Span, outs []gpu.Span) plan {
 	size := len(outs) * l.slotSize
 	return plan{pieces(size, outs...), func(s *strand, i int) {
 		if mine := piece(in, size, i); mine.Size > 0 {
@@ -112,7 +112,7 @@ func (l *lane) spread(in gpu.Span, outs []gpu.Span) plan {
 }
 
 // exchange copies part j of rank i's ins to part i of rank j's outs.
-func (l *lane) exchange(ins, outs []gpu.Span) plan {
+func (l *channel) exchange(ins, outs []gpu.Span) plan {
 	size := l.pieceSize()
 	return plan{max(pieces(size, ins...), pieces(size, outs...)), func(s *strand, i int) {
 		l.reclaimAll(s)
@@ -138,7 +138,7 @@ type reduction struct {
 }
 
 // combine reduces part j of every rank's ins into rank j's out, in rank order.
-func (l *lane) combine(ins []gpu.Span, out gpu.Span, how reduction) plan {
+func (l *channel) combine(ins []gpu.Span, out gpu.Span, how reduction) plan {
 	size := l.pieceSize()
 	return plan{pieces(size, ins...), func(s *strand, i int) {
 		fill := func(slot cuda.Pointer, from gpu.Span) {

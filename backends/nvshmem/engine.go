@@ -169,7 +169,7 @@ func (e *engine) Poll() (settled bool, err error) {
 	return e.strands == nil, err
 }
 
-// Late implements [gpu.Gatekeeper].
+// Late implements [gpu.Synchronizer].
 func (e *engine) Late() []int {
 	if e.native == nil {
 		return nil

@@ -6,7 +6,7 @@ import "lccl/backends/internal/gpu"
 // and one for all that come from it. Sends are first, so that the plans also end if they take turns.
 //
 // A send is done once its last piece is in the outbox, so one of a single piece waits for no receive.
-func (l *lane) batch(messages []gpu.Message) (plans []plan) {
+func (l *channel) batch(messages []gpu.Message) (plans []plan) {
 	sends, receives := make([][]gpu.Span, len(l.mapped)), make([][]gpu.Span, len(l.mapped))
 	for _, m := range messages {
 		queue := &receives[m.Peer]

@@ -21,9 +21,9 @@ import (
 // is like any other. If a rank fails after that, the others' kernels may spin for good: hence they have a
 // stream and memory of their own, so that the operation still ends with an error, and its stream goes on.
 type native struct {
-	team *team
-	crew *crew
-	host gpu.Host
+	team       *team
+	nativeTeam *nativeTeam
+	host       gpu.Host
 
 	life    context.Context // ends with the engine's failure
 	end     context.CancelCauseFunc
@@ -38,7 +38,7 @@ const partAlignment = ptx.Vector
 // newNative is called by all ranks. Either all get one, or all get the obstacle.
 func newNative(ctx context.Context, s *gpu.Setup, t *team) (_ *native, obstacle string, err error) {
 	n := &native{team: t}
-	if n.crew, obstacle, err = t.hire(ctx, s); n.crew == nil {
+	if n.nativeTeam, obstacle, err = t.acquireNativeTeam(ctx, s); n.nativeTeam == nil {
 		return nil, obstacle, err
 	}
 	if n.host, err = gpu.Subgroup(ctx, s.Host, "nvshmem", nil); err != nil {
@@ -54,7 +54,7 @@ func (n *native) abort(cause error) {
 }
 
 func (n *native) close() {
-	n.crew.idle.Store(n.life.Err() == nil)
+	n.nativeTeam.idle.Store(n.life.Err() == nil)
 	n.abort(backends.Faultf(backends.ErrClosed, nil, "rank %d has left the group", n.team.rank))
 	n.waiting.Wait()
 	_ = n.host.Close() // it never fails
@@ -94,13 +94,13 @@ func (n *native) collective(op *gpu.Op) plan {
 	default:
 	}
 	a := &agenda{callOf(op), op.Seq, op.Peer, max(pieces(1, ins...), pieces(1, outs...))}
-	return once(func(s *strand) { n.aside(s, func() error { return n.meet(a) }) }).
+	return once(func(s *strand) { n.inBackground(s, func() error { return n.meet(a) }) }).
 		then(once(func(s *strand) { s.plan = s.then(n.pass(a, ins, outs)) }))
 }
 
 // pass returns the plan that takes ins through the boxes to outs, for an agenda on which the ranks have agreed.
 func (n *native) pass(a *agenda, ins, outs []gpu.Span) plan {
-	most := n.crew.boxSize / max(len(ins), len(outs), 1) / partAlignment * partAlignment
+	most := n.nativeTeam.boxSize / max(len(ins), len(outs), 1) / partAlignment * partAlignment
 	count := (a.longest + most - 1) / most
 	if a.Kind == backends.Barrier {
 		count = 1
@@ -111,20 +111,20 @@ func (n *native) pass(a *agenda, ins, outs []gpu.Span) plan {
 		if step%2 == 1 {
 			for r, out := range outs {
 				out = piece(out, most, i)
-				s.copy(out.Pointer, gpu.Span{Pointer: n.crew.target.Add(r * size), Size: out.Size})
+				s.copy(out.Pointer, gpu.Span{Pointer: n.nativeTeam.target.Add(r * size), Size: out.Size})
 			}
 			return
 		}
 		for r, in := range ins {
-			s.copy(n.crew.source.Add(r*size), piece(in, most, i))
+			s.copy(n.nativeTeam.source.Add(r*size), piece(in, most, i))
 		}
-		s.launch(func() error { return n.crew.staged.Record(s.stream) })
-		n.aside(s, func() error { return n.run(s.engine, a, size) })
+		s.launch(func() error { return n.nativeTeam.staged.Record(s.stream) })
+		n.inBackground(s, func() error { return n.run(s.engine, a, size) })
 	}}
 }
 
-// aside makes the next step of s wait for f, which runs in a goroutine.
-func (n *native) aside(s *strand, f func() error) {
+// inBackground makes the next step of s wait for f, which runs in a goroutine.
+func (n *native) inBackground(s *strand, f func() error) {
 	if s.err != nil {
 		return
 	}
@@ -142,7 +142,7 @@ func (n *native) aside(s *strand, f func() error) {
 
 // run takes a piece from the source box to the target box, and returns once it is there.
 func (n *native) run(e *engine, a *agenda, size int) error {
-	t, c := n.team, n.crew
+	t, c := n.team, n.nativeTeam
 	n.late.Store([]int{t.rank})
 	err := t.device.Do(func() error { return reach(n.life, c.staged) })
 	// A rank that came early may have died or frozen while it waited. A second meeting shows that.

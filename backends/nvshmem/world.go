@@ -32,8 +32,8 @@ type world struct {
 	// reserve is the size of the heap's first segment.
 	reserve int
 	heap    heap.Heap
-	// crews are NVSHMEM's teams that this PE is in, by rising seat. The process's lock guards the list.
-	crews []*crew
+	// nativeTeams are NVSHMEM's teams that this PE is in, by rising seat. The process's lock guards the list.
+	nativeTeams []*nativeTeam
 }
 
 var process struct {
@@ -66,8 +66,8 @@ func exclusively(ctx context.Context, host gpu.Host, f func() error) error {
 	}
 }
 
-// A card is what a rank knows of its process's NVSHMEM.
-type card struct {
+// A hello is what a rank knows of its process's NVSHMEM.
+type hello struct {
 	library.State
 	// World is 0 until lccl has one.
 	World   uint64
@@ -87,9 +87,9 @@ func join(ctx context.Context, s *gpu.Setup) (t *team, err error) {
 		if err := raise(ctx, s.Host, objection); err != nil {
 			return err
 		}
-		cards, err := gpu.Share(ctx, s.Host, mine)
+		hellos, err := gpu.Share(ctx, s.Host, mine)
 		if err == nil {
-			err = checkCards(cards)
+			err = checkHellos(hellos)
 		}
 		if err == nil && mine.World == 0 {
 			process.world, err = found(ctx, s, lib, mine)
@@ -98,7 +98,7 @@ func join(ctx context.Context, s *gpu.Setup) (t *team, err error) {
 			return err
 		}
 		t = &team{world: process.world, rank: s.Rank, wantsNative: mine.Native}
-		for r, c := range cards {
+		for r, c := range hellos {
 			if !c.Status.Usable() {
 				c.PE = r
 			}
@@ -118,15 +118,15 @@ func raise(ctx context.Context, host gpu.Host, mine error) error {
 	return err
 }
 
-// introduce returns this rank's card, or its objection.
-func introduce(s *gpu.Setup) (*library.Library, card, error) {
+// introduce returns this rank's hello, or its objection.
+func introduce(s *gpu.Setup) (*library.Library, hello, error) {
 	settings, err := setting.ReadGPU(s.Config.Getenv)
 	if err != nil {
-		return nil, card{}, err
+		return nil, hello{}, err
 	}
 	lib, err := library.Open()
 	if err != nil {
-		return nil, card{}, err
+		return nil, hello{}, err
 	}
 	state, err := lib.State()
 	switch w := process.world; {
@@ -134,20 +134,20 @@ func introduce(s *gpu.Setup) (*library.Library, card, error) {
 	case state.Status != library.Unstarted && !state.Status.Usable():
 		err = fmt.Errorf("other code in its process has failed to start it, and left it with status %d", state.Status)
 	case w == nil:
-		return lib, card{State: state, Reserve: settings.ReserveMiB << 20, Native: settings.Native}, nil
+		return lib, hello{State: state, Reserve: settings.ReserveMiB << 20, Native: settings.Native}, nil
 	case w.device != s.Device:
 		err = fmt.Errorf("a process has one GPU for it, which here is GPU %d, not GPU %d", w.device.Ordinal, s.Device.Ordinal)
 	default:
-		return lib, card{state, w.id, w.reserve, settings.Native}, nil
+		return lib, hello{state, w.id, w.reserve, settings.Native}, nil
 	}
-	return nil, card{}, err
+	return nil, hello{}, err
 }
 
-// checkCards checks that the ranks are in one world, or can make one.
-func checkCards(cards []card) error {
+// checkHellos checks that the ranks are in one world, or can make one.
+func checkHellos(hellos []hello) error {
 	const advice = "NVSHMEM has one world in a process, so the group of all ranks must be the first to use the GPUs"
-	first, taken := cards[0], map[int]bool{}
-	for r, c := range cards {
+	first, taken := hellos[0], map[int]bool{}
+	for r, c := range hellos {
 		switch usable := c.Status.Usable(); {
 		case c.World != first.World || usable != first.Status.Usable() || c.PEs != first.PEs || usable && taken[c.PE]:
 			return unsupportedf([]int{0, r}, "rank 0 and rank %d are not in the same world: %s", r, advice)
@@ -161,14 +161,14 @@ func checkCards(cards []card) error {
 		}
 		taken[c.PE] = true
 	}
-	if first.World == 0 && first.Status.Usable() && first.PEs != len(cards) {
-		return unsupportedf(nil, "other code has started a world of %d PEs, and this group has %d ranks: %s", first.PEs, len(cards), advice)
+	if first.World == 0 && first.Status.Usable() && first.PEs != len(hellos) {
+		return unsupportedf(nil, "other code has started a world of %d PEs, and this group has %d ranks: %s", first.PEs, len(hellos), advice)
 	}
 	return nil
 }
 
 // found makes the world of s's ranks, which are all of its PEs.
-func found(ctx context.Context, s *gpu.Setup, lib *library.Library, mine card) (_ *world, err error) {
+func found(ctx context.Context, s *gpu.Setup, lib *library.Library, mine hello) (_ *world, err error) {
 	w := &world{lib: lib, device: s.Device, borrowed: mine.Status.Usable(), reserve: mine.Reserve}
 	charter := struct {
 		World uint64

@@ -108,7 +108,7 @@ func Live() Resources {
 		return Resources{}
 	}
 	count := func(resource int) int { return int(Driver.Call("sim_live", resource)) }
-	return Resources{count(0), count(1) - int(gates.pages.Load()), count(2), count(3), count(4), count(5)}
+	return Resources{count(0), count(1) - int(flags.pages.Load()), count(2), count(3), count(4), count(5)}
 }
 
 // CheckLeaks fails a test that, after the cleanups that it registers later, holds other resources than now.

@@ -118,8 +118,8 @@ func (g *GPU) transfer(data []byte, start func(host cuda.Pointer) error) {
 	})
 }
 
-// gates are the words that held streams wait for. They are never freed, which would wait for the device.
-var gates struct {
+// flags are the words that held streams wait for. They are never freed, which would wait for the device.
+var flags struct {
 	sync.Mutex
 	unused cuda.Pinned
 	pages  atomic.Int32
@@ -129,18 +129,18 @@ var gates struct {
 func (g *GPU) Hold(s cuda.Stream) (release func()) {
 	word := new(uint32)
 	g.Must(func() (err error) {
-		gates.Lock()
-		defer gates.Unlock()
-		if len(gates.unused.Bytes) == 0 {
-			if gates.unused, err = cuda.AllocPinned(4096); err != nil {
+		flags.Lock()
+		defer flags.Unlock()
+		if len(flags.unused.Bytes) == 0 {
+			if flags.unused, err = cuda.AllocPinned(4096); err != nil {
 				return err
 			}
-			gates.pages.Add(1)
+			flags.pages.Add(1)
 		}
-		gate := gates.unused
-		gates.unused = cuda.Pinned{Bytes: gate.Bytes[4:], Pointer: gate.Pointer.Add(4)}
-		word = (*uint32)(unsafe.Pointer(&gate.Bytes[0]))
-		return s.WaitValue(gate.Pointer, 1)
+		flag := flags.unused
+		flags.unused = cuda.Pinned{Bytes: flag.Bytes[4:], Pointer: flag.Pointer.Add(4)}
+		word = (*uint32)(unsafe.Pointer(&flag.Bytes[0]))
+		return s.WaitValue(flag.Pointer, 1)
 	})
 	release = func() { atomic.StoreUint32(word, 1) }
 	g.t.Cleanup(release)

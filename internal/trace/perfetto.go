@@ -97,17 +97,17 @@ func (t *timeline) addTrack(process int, name string) int {
 	return t.lastID
 }
 
-// A lane is a track whose slices do not overlap. Perfetto drops those that overlap in part.
-type lane struct {
+// A track has slices that do not overlap. Perfetto drops those that overlap in part.
+type track struct {
 	track  int
 	freeNs int64
 }
 
 // addRecord gives collectives the group's track, and whatever overlaps them or is a message further ones.
 func (t *timeline) addRecord(process int, r *record) {
-	lanes := []lane{{t.addTrack(process, r.group.String()), math.MinInt64}}
+	tracks := []track{{t.addTrack(process, r.group.String()), math.MinInt64}}
 	if r.Failure != nil {
-		t.add(event{Name: r.Failure.Class, Phase: "i", Process: process, Track: lanes[0].track,
+		t.add(event{Name: r.Failure.Class, Phase: "i", Process: process, Track: tracks[0].track,
 			Time: microseconds(r.failedNs() - t.originNs), Args: r.Failure})
 	}
 	var calls []call
@@ -120,18 +120,18 @@ func (t *timeline) addRecord(process int, r *record) {
 		if c.Seq == 0 {
 			i = 1
 		}
-		for i < len(lanes) && lanes[i].freeNs > c.StartedNs {
+		for i < len(tracks) && tracks[i].freeNs > c.StartedNs {
 			i++
 		}
-		if i == len(lanes) {
-			lanes = append(lanes, lane{track: t.addTrack(process, fmt.Sprintf("%v, lane %d", r.group, i))})
+		if i == len(tracks) {
+			tracks = append(tracks, track{track: t.addTrack(process, fmt.Sprintf("%v, track %d", r.group, i))})
 		}
-		lanes[i].freeNs = c.EndedNs
+		tracks[i].freeNs = c.EndedNs
 		name := c.Name
 		if c.State != Done {
 			name += " (" + string(c.State) + ")"
 		}
-		t.add(event{Name: name, Phase: "X", Process: process, Track: lanes[i].track,
+		t.add(event{Name: name, Phase: "X", Process: process, Track: tracks[i].track,
 			Time: microseconds(c.StartedNs - t.originNs), Duration: microseconds(c.duration()), Args: c.arguments()})
 	}
 }

@@ -47,13 +47,13 @@ func TestTheTimelineIsAlignedAndHasNoOverlaps(t *testing.T) {
 		got[track] = append(got[track], e.Name, int(e.Ts), int(e.Ts+e.Dur))
 	}
 	assert.Equal(t, map[string][]any{
-		`rank 0 (pid 100 on node0) group "world"`:         {"all_reduce", 0, 5000},
-		`rank 1 (pid 101 on node1) group "world"`:         {"all_reduce", 4000, 5000},
-		`rank 0 (pid 100 on node0) group "world", lane 1`: {"recv (running)", 5000, 9000},
-		`rank 0 (pid 100 on node0) group "world", lane 2`: {"recv (running)", 6000, 9000},
-		`rank 0 (pid 100 on node0) group "world", lane 3`: {"recv (running)", 7000, 9000},
-		`rank 0 (pid 100 on node0) group "other"`:         {"barrier", 8000, 9000},
-		`rank 1 (pid 101 on node1) group "other"`:         {"barrier", 8000, 9000},
+		`rank 0 (pid 100 on node0) group "world"`:          {"all_reduce", 0, 5000},
+		`rank 1 (pid 101 on node1) group "world"`:          {"all_reduce", 4000, 5000},
+		`rank 0 (pid 100 on node0) group "world", track 1`: {"recv (running)", 5000, 9000},
+		`rank 0 (pid 100 on node0) group "world", track 2`: {"recv (running)", 6000, 9000},
+		`rank 0 (pid 100 on node0) group "world", track 3`: {"recv (running)", 7000, 9000},
+		`rank 0 (pid 100 on node0) group "other"`:          {"barrier", 8000, 9000},
+		`rank 1 (pid 101 on node1) group "other"`:          {"barrier", 8000, 9000},
 	}, got)
 }
 

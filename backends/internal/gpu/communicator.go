@@ -139,7 +139,7 @@ func (c *communicator) fail(cause error) error {
 	return cause
 }
 
-// blame lays an error that names no rank at the door of this one.
+// blame attributes an error that names no rank to this one.
 func (c *communicator) blame(err error) error {
 	if _, named := errors.AsType[*backends.Fault](err); named {
 		return err

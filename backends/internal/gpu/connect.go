@@ -143,20 +143,20 @@ func (c *communicator) connect(ctx context.Context, l *link, index int, build bu
 
 // meet learns where the ranks' devices are.
 func (c *communicator) meet(ctx context.Context, host Host) (*Setup, error) {
-	type card struct {
+	type hello struct {
 		Backend, UUID string
 		Ordinal       int
 	}
-	cards, err := Share(ctx, host, card{c.name, c.device.UUID, c.device.Ordinal})
+	hellos, err := Share(ctx, host, hello{c.name, c.device.UUID, c.device.Ordinal})
 	if err != nil {
 		return nil, err
 	}
-	if odd := slices.IndexFunc(cards, func(other card) bool { return other.Backend != cards[0].Backend }); odd >= 0 {
+	if odd := slices.IndexFunc(hellos, func(other hello) bool { return other.Backend != hellos[0].Backend }); odd >= 0 {
 		return nil, backends.Faultf(backends.ErrMismatch, []int{0, odd},
-			"rank %d has LCCL_CUDA_BACKEND=%s, but rank 0 has %s", odd, cards[odd].Backend, cards[0].Backend)
+			"rank %d has LCCL_CUDA_BACKEND=%s, but rank 0 has %s", odd, hellos[odd].Backend, hellos[0].Backend)
 	}
 	setup := &Setup{Rank: host.Rank(), Device: c.device, Config: c.config, Host: host}
-	for r, other := range cards {
+	for r, other := range hellos {
 		peer := Peer{UUID: other.UUID, Ordinal: other.Ordinal}
 		peer.Host, peer.Process = host.Whereabouts(r)
 		setup.Peers = append(setup.Peers, peer)

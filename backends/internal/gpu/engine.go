@@ -115,8 +115,8 @@ type Splitter interface {
 	Split(ctx context.Context, color int, s *Setup) (Engine, error)
 }
 
-// A Gatekeeper is an Engine that holds some collectives back until every rank's stream has reached them.
-type Gatekeeper interface {
+// A Synchronizer is an Engine that holds some collectives back until every rank's stream has reached them.
+type Synchronizer interface {
 	// Late returns the ranks, if it knows of any, for which an operation is being held back.
 	Late() []int
 }

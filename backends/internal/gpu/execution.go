@@ -366,7 +366,7 @@ func (e *execution) Awaited() ([]int, string) {
 
 func (e *execution) heldFor() (late []int) {
 	_ = e.slot.use(func(engine Engine) error { // one that is not there holds nothing back
-		if keeper, ok := engine.(Gatekeeper); ok && !e.launching.isOver() {
+		if keeper, ok := engine.(Synchronizer); ok && !e.launching.isOver() {
 			late = keeper.Late()
 		}
 		return nil

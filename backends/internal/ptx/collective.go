@@ -10,10 +10,10 @@ import (
 // The limits of the collective kernel, whose protocol is in cuda/collective.cuh.
 const (
 	MaxRanks = 8
-	// MaxLanes bounds its grid.
-	MaxLanes = 32
+	// MaxChannels bounds its grid.
+	MaxChannels = 32
 	// BoardSize is how many bytes at the start of a rank's staging memory must
-	// at first be zeros. Two slots for each lane and rank follow them.
+	// at first be zeros. Two slots for each channel and rank follow them.
 	BoardSize = 64 << 10
 )
 
@@ -54,7 +54,7 @@ type Collective struct {
 	Timeout time.Duration
 	// Stop is also where the kernel reports a failure, for [ReadStop].
 	Stop cuda.Pointer
-	// SlotSize never changes. A lane takes a Piece of each span at a time, until it is past the
+	// SlotSize never changes. A channel takes a Piece of each span at a time, until it is past the
 	// Longest that any rank has. Piece is at most SlotSize, and both are multiples of [Vector].
 	SlotSize, Piece, Longest int
 	Rank, Ranks              int32
@@ -75,10 +75,10 @@ type Collective struct {
 	Windows [MaxRanks]cuda.Pointer // multiples of [Vector]
 }
 
-// Collective launches c, which it may change, on as many lanes as every other rank does.
-func (k *Kernels) Collective(s cuda.Stream, lanes int, c *Collective) error {
+// Collective launches c, which it may change, on as many channels as every other rank does.
+func (k *Kernels) Collective(s cuda.Stream, channels int, c *Collective) error {
 	c.DType = partsOf(c.DType)
-	return cuda.Launch(s, k.collective, lanes, k.threads, c)
+	return cuda.Launch(s, k.collective, channels, k.threads, c)
 }
 
 // An Outcome is why collectives have stopped, or 0.

@@ -29,7 +29,7 @@ func TestArgumentsMatchTheKernels(t *testing.T) {
 	}
 	// The tests of results cover the values of the types and the reductions.
 	for name, value := range map[string]any{
-		"MaxThreads": maxThreads, "MaxRanks": MaxRanks, "MaxLanes": MaxLanes, "BoardSize": BoardSize,
+		"MaxThreads": maxThreads, "MaxRanks": MaxRanks, "MaxChannels": MaxChannels, "BoardSize": BoardSize,
 		"Move": Move, "Combine": Combine, "CombineAndShare": CombineAndShare, "Set": backends.Set, "Add": backends.Add,
 		"Aborted": Aborted, "TimedOut": TimedOut, "Mismatched": Mismatched,
 	} {

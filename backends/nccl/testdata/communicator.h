@@ -40,7 +40,7 @@ struct Comm {
   drv_handle context = 0, last_kernel = 0;
   std::vector<Place> places;
   Mesh mesh;
-  // Whether a peer's lane has been used.
+  // Whether a peer's channel has been used.
   std::vector<char> introduced;
   // Those of ncclRedOpCreatePreMulSum. One that does not scale has been destroyed.
   std::vector<Operator> operators;
@@ -90,7 +90,7 @@ struct Comm {
 
   int connect(const Flag &stop) {
     places.assign(size, {host_id(), {}});
-    introduced.assign(size * kLanes, false);
+    introduced.assign(size * kChannels, false);
     if (cuDeviceGetUuid_v2(&places[rank].gpu, device) != 0 ||
         cuDeviceGetAttribute(&capability, DRV_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device) ||
         cuEventCreate(&last_kernel, 0) != 0) {

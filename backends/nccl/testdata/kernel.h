@@ -21,7 +21,7 @@ struct Call {
   }
   bool gives(int rank) const { return function != API_BROADCAST || rank == peer; }
   bool takes(int rank) const { return function != API_REDUCE || rank == peer; }
-  int lane(int rank) const { return (function == API_SEND) == (rank < peer) ? kUpward : kDownward; }
+  int channel(int rank) const { return (function == API_SEND) == (rank < peer) ? kUpward : kDownward; }
 
   bool overlaps_out_of_place(int rank, int ranks) const {
     if (is_message() || !gives(rank) || !takes(rank)) return false;
@@ -44,10 +44,10 @@ struct Kernel {
     for (const Call &call : calls) {
       for (int r = 0; r < comm->size; r++) {
         if (r == comm->rank || (call.is_message() && r != call.peer)) continue;
-        int lane = call.is_message() ? call.lane(comm->rank) : kCollectives;
-        if (std::exchange(comm->introduced[r * kLanes + lane], true)) continue;
-        greetings.push_back({r, lane, true, &said, 1});
-        greetings.push_back({r, lane, false, &heard, 1});
+        int channel = call.is_message() ? call.channel(comm->rank) : kCollectives;
+        if (std::exchange(comm->introduced[r * kChannels + channel], true)) continue;
+        greetings.push_back({r, channel, true, &said, 1});
+        greetings.push_back({r, channel, false, &heard, 1});
       }
     }
     return comm->set_up(std::move(greetings), comm->aborted);
@@ -88,7 +88,7 @@ struct Kernel {
       if (!call.is_message() || call.peer == comm->rank) continue;
       bool is_send = call.function == API_SEND;
       messages.push_back(
-          {call.peer, call.lane(comm->rank), is_send, is_send ? call.in : call.out, call.size()});
+          {call.peer, call.channel(comm->rank), is_send, is_send ? call.in : call.out, call.size()});
     }
     move(std::move(messages));
     for (const Call &call : calls) {

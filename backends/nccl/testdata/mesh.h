@@ -13,14 +13,14 @@
 namespace {
 
 struct Transfer {
-  int peer, lane;
+  int peer, channel;
   bool is_send;
   char *data;
   size_t size;
 };
 
-// Each pair of ranks has a socket for each lane.
-enum { kCollectives, kUpward, kDownward, kLanes };
+// Each pair of ranks has a socket for each channel.
+enum { kCollectives, kUpward, kDownward, kChannels };
 
 class Mesh {
  public:
@@ -32,22 +32,22 @@ class Mesh {
 
   // Waits for every rank, whether or not it is alive.
   int connect(uint64_t id, int rank, int size, const Flag &aborted) {
-    sockets_.assign(size * kLanes, -1);
+    sockets_.assign(size * kChannels, -1);
     int listener = open();
     sockaddr_un own = address(id, rank);
     bool well = bind(listener, (sockaddr *)&own, sizeof own) == 0 && listen(listener, 1024) == 0;
-    for (int i = 0; well && i < rank * kLanes; i++) {
-      sockaddr_un other = address(id, i / kLanes);
-      int socket = sockets_[i] = open(), place = rank * kLanes + i % kLanes;
+    for (int i = 0; well && i < rank * kChannels; i++) {
+      sockaddr_un other = address(id, i / kChannels);
+      int socket = sockets_[i] = open(), place = rank * kChannels + i % kChannels;
       auto dial = [&] { return ::connect(socket, (sockaddr *)&other, sizeof other) == 0; };
       well = await(aborted, dial) && send(socket, &place, sizeof place, MSG_NOSIGNAL) > 0;
     }
-    for (int i = (rank + 1) * kLanes; well && i < size * kLanes; i++) {
+    for (int i = (rank + 1) * kChannels; well && i < size * kChannels; i++) {
       int socket = -1, place;
       auto answer = [&] { return (socket = accept4(listener, nullptr, nullptr, kFlags)) >= 0; };
       auto hear = [&] { return recv(socket, &place, sizeof place, 0) > 0; };
       if ((well = await(aborted, answer) && await(aborted, hear))) {
-        forbid(place >= size * kLanes || sockets_[place] >= 0,
+        forbid(place >= size * kChannels || sockets_[place] >= 0,
                "the ranks disagree on who they are");
         sockets_[place] = socket;
       } else {
@@ -65,7 +65,7 @@ class Mesh {
       std::vector<pollfd> blocked;
       std::vector<char> busy(2 * sockets_.size());
       for (Transfer &t : transfers) {
-        int index = t.peer * kLanes + t.lane, socket = sockets_[index];
+        int index = t.peer * kChannels + t.channel, socket = sockets_[index];
         if (t.size == 0 || busy[2 * index + t.is_send]) continue;
         ssize_t moved = t.is_send ? send(socket, t.data, t.size, MSG_NOSIGNAL)
                                   : recv(socket, t.data, t.size, 0);
@@ -87,7 +87,7 @@ class Mesh {
     for (const Transfer &t : transfers) {
       if (!t.is_send || t.size == 0) continue;
       std::vector<char> junk(t.size, 0x5b);
-      send(sockets_[t.peer * kLanes + t.lane], junk.data(), t.size, MSG_NOSIGNAL);
+      send(sockets_[t.peer * kChannels + t.channel], junk.data(), t.size, MSG_NOSIGNAL);
     }
   }
 

@@ -52,7 +52,7 @@ class AbortHooks : public std::enable_shared_from_this<AbortHooks> {
     if (status == LCCL_ERROR_CLOSED) {
       return;
     }
-    ExitGate::instance().admit(watch->group, [&] {
+    ExitGuard::instance().admit(watch->group, [&] {
       if (auto hooks = watch->hooks.lock()) {
         hooks->run();
       }

@@ -40,7 +40,7 @@ inline void destroySoon(lccl_group group, milliseconds patience = milliseconds(5
 // For a group whose last reference has gone, perhaps because Python is exiting.
 inline void destroyUnreferenced(lccl_group group) {
   WithoutGil released;
-  if (ExitGate::instance().closed() || !Py_IsInitialized()) {
+  if (ExitGuard::instance().closed() || !Py_IsInitialized()) {
     lccl_leave_groups();
   }
   Interruption interruption;

@@ -52,7 +52,7 @@ class CompletionHook {
 
   void drain() {
     WithoutGil released;
-    while (!drainsWithin(kSlice) && !ExitGate::instance().closed()) {
+    while (!drainsWithin(kSlice) && !ExitGuard::instance().closed()) {
       checkSignals();
     }
   }

@@ -32,11 +32,11 @@ constexpr milliseconds kSlice{100};
 
 // Keeps other threads out of Python once it starts to finalise. Python ends a thread that asks for
 // the GIL after that by unwinding its stack, which neither Go nor a destructor survives.
-class ExitGate {
+class ExitGuard {
  public:
   // Never destroyed: callbacks can still arrive while exit() runs.
-  static ExitGate &instance() {
-    static auto *gate = new ExitGate;
+  static ExitGuard &instance() {
+    static auto *gate = new ExitGuard;
     return *gate;
   }
 
@@ -125,7 +125,7 @@ class WithoutGil {
   WithoutGil &operator=(const WithoutGil &) = delete;
 
   ~WithoutGil() {
-    ExitGate::instance().holdBack();
+    ExitGuard::instance().holdBack();
     if (state_ != nullptr) {
       PyEval_RestoreThread(state_);
     }
@@ -216,15 +216,15 @@ inline void attachToInterpreter() {
   namespace py = pybind11;
   auto thread = py::module_::import("threading").attr("main_thread")();
   mainThread = thread.attr("ident").cast<unsigned long>();
-  ExitGate::instance();
+  ExitGuard::instance();
 
-  // atexit drops its handlers' arguments after the last handler has run. Closing the gate then,
+  // atexit drops its handlers' arguments after the last handler has run. Closing the guard then,
   // and not in the handler, leaves futures working in handlers that were registered earlier.
   static bool exiting = false;
   py::capsule lastWord(+[] {
     if (exiting) {
       WithoutGil released;
-      ExitGate::instance().close();
+      ExitGuard::instance().close();
     }
   });
   py::cpp_function handler([](const py::capsule &) { exiting = true; });

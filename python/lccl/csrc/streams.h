@@ -34,7 +34,7 @@ class Streams {
 
   // The stream for `request`, which now comes after all that `caller` has.
   c10::Stream sideStreamAfter(c10::Stream caller, const DeviceRequest &request) {
-    std::pair key(request.device.index(), laneOf(request));
+    std::pair key(request.device.index(), sideOf(request));
     std::lock_guard lock(mutex_);
     Side &side = side_.try_emplace(key, request.device).first->second;
     side.issued.record(caller);
@@ -100,7 +100,7 @@ class Streams {
   static constexpr std::chrono::microseconds kLongestPause{1000};
 
   // What may wait for any length of time is kept from holding up the collectives.
-  static int laneOf(const DeviceRequest &request) {
+  static int sideOf(const DeviceRequest &request) {
     constexpr int kCollectives = -1, kSignals = -2;
     if (request.operation.isMessage()) {
       return request.peer();
@@ -111,7 +111,7 @@ class Streams {
   std::atomic<bool> used_{false};
   mutable std::mutex mutex_;
   std::set<c10::DeviceIndex> devices_;
-  // By device and lane.
+  // By device, and by sideOf.
   std::map<std::pair<c10::DeviceIndex, int>, Side> side_;
   Last last_;
 };

@@ -75,7 +75,7 @@ class LentStore {
   template <typename Body>
   static int answer(void *context, lccl_reply *reply, const Body &body) {
     int failed = LCCL_ERROR_STORE;
-    bool admitted = ExitGate::instance().admit(0, [&] {
+    bool admitted = ExitGuard::instance().admit(0, [&] {
       try {
         body(**static_cast<StorePtr *>(context));
         failed = 0;
@@ -136,7 +136,7 @@ class LentStore {
   }
 
   static void release(void *context) {
-    ExitGate::instance().admit(0, [context] { delete static_cast<StorePtr *>(context); });
+    ExitGuard::instance().admit(0, [context] { delete static_cast<StorePtr *>(context); });
   }
 
   lccl_store handle_ = 0;

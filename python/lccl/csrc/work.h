@@ -279,7 +279,7 @@ class Work final : public Part {
       completed_ = true;
       settled_ = true;
     }
-    if (!settled_ && ExitGate::instance().closed()) {
+    if (!settled_ && ExitGuard::instance().closed()) {
       fail<c10::DistBackendError>(title_, " cannot complete while Python is finalising");
     }
     return cv_.wait_for(lock, limit, [this] { return settled_.load(); });
@@ -303,12 +303,12 @@ class Work final : public Part {
 
   static void releaseOrphan(void *context, lccl_status, const char *) {
     auto *orphan = static_cast<Orphan *>(context);
-    ExitGate::instance().admit(orphan->group, [orphan] { delete orphan; });
+    ExitGuard::instance().admit(orphan->group, [orphan] { delete orphan; });
   }
 
   static void onDone(void *context, lccl_status status, const char *message) {
     auto *work = static_cast<Work *>(context);
-    ExitGate::instance().admit(work->group_, [=] {
+    ExitGuard::instance().admit(work->group_, [=] {
       auto forward = [work](auto error) {
         return std::make_exception_ptr(Forwarded(error, work->group_, work->handle_));
       };

@@ -62,7 +62,7 @@ struct Wait {
 };
 
 constexpr u32 kMaxRanks = 8;
-constexpr u32 kMaxLanes = 32;
+constexpr u32 kMaxChannels = 32;
 constexpr u64 kBoardSize = 64 << 10;
 
 enum Pattern : u8 { kMove = 1, kCombine, kCombineAndShare };

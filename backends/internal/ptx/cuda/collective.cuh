@@ -1,7 +1,7 @@
 // The collectives among ranks that have mapped each other's staging memory.
 //
-// Block b of each rank is that rank's end of lane b. Lanes share no data and never wait for each
-// other. A lane numbers its rounds from 1, across kernels, and in round r each rank
+// Block b of each rank is that rank's end of channel b. Channels share no data and never wait for each
+// other. A channel numbers its rounds from 1, across kernels, and in round r each rank
 //
 //   1. writes to the slots of parity r%2 that it has in the ranks' staging memory;
 //   2. posts r, with its fingerprint, in its header of parity r%2 on every rank's board;
@@ -19,15 +19,15 @@
 // takes part in every round, even if it has nothing to send.
 //
 // Ranks that agree on the fingerprint have the same grid, pieces and rounds. If they disagree,
-// lane 0, which every grid has, finds out in step 3 of its first round. No lane writes an output
-// before its own step 3, and one that waits for a block that does not exist ends with lane 0.
+// channel 0, which every grid has, finds out in step 3 of its first round. No channel writes an output
+// before its own step 3, and one that waits for a block that does not exist ends with channel 0.
 //
 // A rank whose tensor is in a window skips step 1 of its first round, and posts the place. If all
 // posts name that place, every rank's input is ready, and step 4 reduces this rank's share of the
 // tensors where they are. A second round tells each rank that the others have done with its own.
 // If the places differ, all ranks see that, and begin again with none.
 //
-// A lane that fails sees to it that its rank's stop flag is set before the kernel ends. Later
+// A channel that fails sees to it that its rank's stop flag is set before the kernel ends. Later
 // kernels then write nothing at all, as they could no longer keep the promise made above.
 
 struct alignas(64) Header {
@@ -39,9 +39,9 @@ struct alignas(64) Header {
 
 // A Board starts a rank's staging memory, as zeros. The slots follow, from kBoardSize.
 struct Board {
-  Header headers[kMaxLanes][2][kMaxRanks];
+  Header headers[kMaxChannels][2][kMaxRanks];
   // The rest is the rank's own.
-  u64 rounds[kMaxLanes];
+  u64 rounds[kMaxChannels];
   u32 failed;
 };
 static_assert(sizeof(Board) <= kBoardSize);

@@ -15,7 +15,7 @@
 
 namespace {
 
-constexpr u32 kRanks = 3, kLanes = 2, kThreads = 4, kRepeats = 2;
+constexpr u32 kRanks = 3, kChannels = 2, kThreads = 4, kRepeats = 2;
 constexpr u64 kSlot = 32, kPatience = 600'000'000'000;
 
 // The barrier is pthread's: those of C++ share atomics, which would order unrelated blocks.
@@ -71,7 +71,7 @@ Words sum_of_ramps(u32 length, u32 first) {
   return ramp(length, kRanks * first + kRanks * (kRanks - 1) / 2, kRanks);
 }
 
-alignas(64) u8 staging[kRanks][kBoardSize + 2 * kLanes * kRanks * kSlot];
+alignas(64) u8 staging[kRanks][kBoardSize + 2 * kChannels * kRanks * kSlot];
 
 alignas(16) u32 windows[kRanks][256];
 
@@ -87,7 +87,7 @@ struct Rank {
     c.rank = rank, c.ranks = c.sources = kRanks;
     c.pattern = pattern, c.dtype = kUint32, c.op = kSum;
     for (u32 r = 0; r < kRanks; r++) c.staging[r] = address(staging[r]);
-    launch(lccl_collective, c.longest > kSlot ? kLanes : 1, c);
+    launch(lccl_collective, c.longest > kSlot ? kChannels : 1, c);
     expect(stop == 0, "a collective stopped");
   }
 
@@ -147,7 +147,7 @@ void put_and_signal() {
   u32 stop = 0;
   std::jthread sender([&] {
     const Span from = part(sent, 0, sent.size());
-    launch(lccl_copy, kLanes, {address(window.data()), from.pointer, from.size, 0});
+    launch(lccl_copy, kChannels, {address(window.data()), from.pointer, from.size, 0});
     launch(lccl_signal, 1, {address(&signal), 1, 0, kAdd});
   });
   launch(lccl_wait, 1, {address(&signal), 1, kPatience, address(&stop), 1});
@@ -161,10 +161,10 @@ void errands() {
     u64 count;
     Move move;
   } form;
-  u64 ordered = 0, done[kLanes] = {};
+  u64 ordered = 0, done[kChannels] = {};
   u32 stop = 0;
   std::jthread device([&] {
-    launch(lccl_errands, kLanes,
+    launch(lccl_errands, kChannels,
            {1, kErrands, address(&ordered), address(done), address(&form), sizeof form, 1,
             kPatience, address(&stop)});
   });
@@ -172,8 +172,8 @@ void errands() {
     std::ranges::copy(ramp(53, ticket), from.begin());
     form = {1, {address(to.data()), address(from.data()), from.size() * sizeof(u32)}};
     store_release(&ordered, ticket);
-    for (const u64 &lane : done) {
-      while (load_acquire(&lane) < ticket) relax();
+    for (const u64 &channel : done) {
+      while (load_acquire(&channel) < ticket) relax();
     }
     expect(to == from, "errand");
   }

@@ -99,17 +99,17 @@ func FuzzAccept(f *testing.F) {
 	})
 }
 
-func TestGateBoundsSilentCallers(t *testing.T) {
+func TestServerBoundsSilentCallers(t *testing.T) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(t, err)
 	members := make(chan Conn, 1)
-	gate := Open(listener, func(conn Conn) func() {
+	server := Open(listener, func(conn Conn) func() {
 		if _, err := Accept(conn, ours, 1, 4, nil); err != nil {
 			return nil
 		}
 		return func() { members <- conn }
 	})
-	defer gate.Close()
+	defer server.Close()
 	call := func() net.Conn {
 		conn, err := net.Dial("tcp", listener.Addr().String())
 		require.NoError(t, err)
@@ -125,10 +125,10 @@ func TestGateBoundsSilentCallers(t *testing.T) {
 	member := call()
 	require.NoError(t, Dial(member, ours, hello, nil))
 	kept := <-members
-	defer Hang(kept)
-	gate.mu.Lock()
-	assert.LessOrEqual(t, gate.callers.Len(), maxCallers)
-	gate.mu.Unlock()
+	defer Close(kept)
+	server.mu.Lock()
+	assert.LessOrEqual(t, server.callers.Len(), maxCallers)
+	server.mu.Unlock()
 
 	last := call() // its deadline passes after the one that the member had
 	for _, conn := range append(silent, last) {

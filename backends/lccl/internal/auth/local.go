@@ -12,11 +12,11 @@ func (s Secret) LocalAddress(purpose string, rank int) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("@lccl-%x", name)}
 }
 
-// An Owned is a connection whose Close is [Hang].
+// An Owned is a connection whose Close method calls [Close].
 type Owned struct{ Conn }
 
 // Close never fails.
 func (c Owned) Close() error {
-	Hang(c.Conn)
+	Close(c.Conn)
 	return nil
 }

@@ -18,13 +18,13 @@ const (
 	handicap = 2
 )
 
-// A Courier copies into memory that another core will read, and has read before.
+// A Copier copies into memory that another core will read, and has read before.
 //
 // Between cores that share a cache, a plain copy is the fastest. Between others, each
 // line has to be fetched back before it can be written, and [Stream] is several times
 // faster. A virtual machine is not told which it has, and that changes as it runs, so
-// a Courier now and then tries both ways, and keeps the better.
-type Courier struct {
+// a Copier now and then tries both ways, and keeps the better.
+type Copier struct {
 	streams bool
 	// position counts bytes through a trial's four windows, and the rest after it.
 	position, rest int
@@ -35,7 +35,7 @@ type Courier struct {
 }
 
 // Copy is copy, between slices of one length that do not overlap.
-func (c *Courier) Copy(dst, src []byte) {
+func (c *Copier) Copy(dst, src []byte) {
 	if len(src) < leastStreamed || !canStream {
 		copy(dst, src)
 		return
@@ -50,10 +50,10 @@ func (c *Courier) Copy(dst, src []byte) {
 }
 
 // way reports whether to stream the next copy. The usual way is tried first.
-func (c *Courier) way() bool { return c.streams != (c.position/(2*window) == 1) }
+func (c *Copier) way() bool { return c.streams != (c.position/(2*window) == 1) }
 
 // note records what that copy cost.
-func (c *Courier) note(size int, cost float64) {
+func (c *Copier) note(size int, cost float64) {
 	if c.position == 0 {
 		c.plain, c.streamed = math.Inf(1), math.Inf(1)
 	}

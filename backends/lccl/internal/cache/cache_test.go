@@ -14,7 +14,7 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 	for i := range source {
 		source[i] = byte(1 + rng.IntN(255))
 	}
-	var courier Courier
+	var copier Copier
 	original := bytes.Clone(source)
 	take := func(dst, src []byte) { Take(dst, src, rng.IntN(2) == 0) }
 	for i := range 1000 {
@@ -22,7 +22,7 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 		if i%49 == 0 {
 			size += 1 << 20
 		}
-		for _, copyBy := range []func(dst, src []byte){Stream, Keep, courier.Copy, take} {
+		for _, copyBy := range []func(dst, src []byte){Stream, Keep, copier.Copy, take} {
 			got, want := make([]byte, size+400), make([]byte, size+400)
 			Claim(got)
 			copyBy(got[to:][:size], source[from:][:size])
@@ -70,9 +70,9 @@ func TestAWeaveCopiesAllAndWorksOnEachByteOnce(t *testing.T) {
 	}
 }
 
-func TestACourierFollowsTheCosts(t *testing.T) {
+func TestACopierFollowsTheCosts(t *testing.T) {
 	const chunk, copies = 96 << 10, 20_000
-	var c Courier
+	var c Copier
 	for _, tc := range []struct {
 		plain, streamed float64
 		streams         bool

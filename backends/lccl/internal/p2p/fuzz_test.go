@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/pace"
-	"lccl/backends/lccl/internal/stream"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport/stream"
 )
 
 // A script is a network whose rank 1 sends fixed bytes, a few at a time.
@@ -29,7 +29,7 @@ func (s *script) Write(header, payload []byte) (int, error) { return len(header)
 func (s *script) Link(int) stream.Link                      { return s }
 func (s *script) Callers(visit func(int))                   { visit(1) }
 func (s *script) Mark() uint32                              { return 0 }
-func (s *script) Await(uint32, *pace.Patience) bool         { return true }
+func (s *script) Await(uint32, *spin.Patience) bool         { return true }
 func (s *script) Nudge()                                    {}
 func (s *script) Left(int) bool                             { return false }
 func (s *script) Err() error                                { return s.failure }

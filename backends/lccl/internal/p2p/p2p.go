@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/pace"
-	"lccl/backends/lccl/internal/stream"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport/stream"
 	"lccl/internal/clock"
 	"lccl/internal/ranks"
 )
@@ -30,7 +30,7 @@ type Network interface {
 	// Await waits until a link may have changed since mark, or Nudge was called, or
 	// a rank has left or failed, and reports whether the wait was brief. It may
 	// return early. One goroutine at a time calls it.
-	Await(mark uint32, p *pace.Patience) (brief bool)
+	Await(mark uint32, p *spin.Patience) (brief bool)
 	Nudge()
 
 	// Left reports whether peer has left, and all that it wrote can be read.
@@ -185,7 +185,7 @@ func (m *Matcher) fail(cause error) {
 
 // Advance implements [backends.Execution].
 func (t *transfer) Advance(patience time.Duration) (bool, error) {
-	m, p := t.matcher, pace.For(patience, t.op.Unattended)
+	m, p := t.matcher, spin.For(patience, t.op.Unattended)
 	if !t.takeOver(&p) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
@@ -211,7 +211,7 @@ func (t *transfer) Advance(patience time.Duration) (bool, error) {
 }
 
 // takeOver makes the caller the driver, unless t ends or patience runs out first.
-func (t *transfer) takeOver(p *pace.Patience) bool {
+func (t *transfer) takeOver(p *spin.Patience) bool {
 	m := t.matcher
 	m.mu.Lock()
 	if t.done {

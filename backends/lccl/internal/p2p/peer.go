@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/stream"
+	"lccl/backends/lccl/internal/transport/stream"
 )
 
 // A peer is the state of the two streams between this rank and another.

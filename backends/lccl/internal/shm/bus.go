@@ -5,15 +5,15 @@ import (
 	"time"
 	"unsafe"
 
-	"lccl/backends/lccl/internal/pace"
+	"lccl/backends/lccl/internal/spin"
 )
 
-// BodySize is the payload that fits in a Card.
+// BodySize is the payload that fits in a Header.
 const BodySize = 208
 
-// A Card is the small part of what a rank publishes. Its flag, the words that
+// A Header is the small part of what a rank publishes. Its flag, the words that
 // describe the operation and the first bytes of Body share a cache line.
-type Card struct {
+type Header struct {
 	flag atomic.Uint32 // the number of the round
 	// The fingerprint.
 	Seq                uint32
@@ -22,30 +22,30 @@ type Card struct {
 	Body               [BodySize]byte
 }
 
-// A Fingerprint is what the cards of an operation's first round must have in common.
+// A Fingerprint is what the headers of an operation's first round must have in common.
 type Fingerprint struct {
 	Seq                uint32
 	Call, Count, Shape uint64
 }
 
-// Fingerprint returns the card's.
-func (c *Card) Fingerprint() Fingerprint { return Fingerprint{c.Seq, c.Call, c.Count, c.Shape} }
+// Fingerprint returns the header's.
+func (c *Header) Fingerprint() Fingerprint { return Fingerprint{c.Seq, c.Call, c.Count, c.Shape} }
 
-func (c *Card) has(f *Fingerprint) bool {
+func (c *Header) has(f *Fingerprint) bool {
 	return c.Seq == f.Seq && c.Call == f.Call && c.Count == f.Count && c.Shape == f.Shape
 }
 
-// Memory returns the card as far as it is used for a payload of size bytes.
-func (c *Card) Memory(size int) []byte {
+// Memory returns the header as far as it is used for a payload of size bytes.
+func (c *Header) Memory(size int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c))[:int(unsafe.Offsetof(c.Body))+size]
 }
 
-// A Round has a Card, a table of two counts for each rank, and a slot, for each rank.
+// A Round has a Header, a table of two counts for each rank, and a slot, for each rank.
 type Round struct {
-	Index  int // below Rounds
-	Cards  []*Card
-	Tables [][]int64
-	Slots  [][]byte
+	Index   int // below Rounds
+	Headers []*Header
+	Tables  [][]int64
+	Slots   [][]byte
 }
 
 // A Bus moves a host's ranks through numbered rounds, in lockstep: each fills
@@ -83,22 +83,22 @@ func newBus(m *Member) Bus {
 	for i := range all {
 		all[i].Index = i
 		for rank := range s.Ranks {
-			card := s.cards + (rank*Rounds+i)*s.cardSize
-			table := at[int64](s.memory, card+int(unsafe.Sizeof(Card{})))
-			all[i].Cards = append(all[i].Cards, at[Card](s.memory, card))
+			header := s.headers + (rank*Rounds+i)*s.headerSize
+			table := at[int64](s.memory, header+int(unsafe.Sizeof(Header{})))
+			all[i].Headers = append(all[i].Headers, at[Header](s.memory, header))
 			all[i].Tables = append(all[i].Tables, unsafe.Slice(table, 2*s.Ranks))
-			all[i].Slots = append(all[i].Slots, s.memory[s.lanes+rank*s.laneSize+i*s.SlotSize:][:s.SlotSize:s.SlotSize])
+			all[i].Slots = append(all[i].Slots, s.memory[s.slots+rank*s.slotsSize+i*s.SlotSize:][:s.SlotSize:s.SlotSize])
 		}
 	}
 	return Bus{Draft: &all[0], Previous: &all[1], Latest: &all[2], member: m, all: &all, tally: s.tally(m.rank), seen: s.Ranks}
 }
 
-// CardsOf returns rank's card of each round, which rank may be writing. Any goroutine may call it.
-func (b *Bus) CardsOf(rank int) (cards [Rounds]*Card) {
-	for i := range cards {
-		cards[i] = b.all[i].Cards[rank]
+// HeadersOf returns rank's header of each round, which rank may be writing. Any goroutine may call it.
+func (b *Bus) HeadersOf(rank int) (headers [Rounds]*Header) {
+	for i := range headers {
+		headers[i] = b.all[i].Headers[rank]
 	}
-	return cards
+	return headers
 }
 
 // ReserveSlots must succeed before the first size bytes of this rank's slots are
@@ -114,7 +114,7 @@ func (b *Bus) reserveMore(size int) error {
 	s := b.member.segment
 	size = min(max(size, 2*b.reserved), s.SlotSize)
 	for round := range Rounds {
-		if err := s.reserve(s.lanes+b.member.rank*s.laneSize+round*s.SlotSize, size); err != nil {
+		if err := s.reserve(s.slots+b.member.rank*s.slotsSize+round*s.SlotSize, size); err != nil {
 			return err
 		}
 	}
@@ -124,9 +124,9 @@ func (b *Bus) reserveMore(size int) error {
 
 // Open is Publish for the first round of an operation, as it is on all ranks.
 func (b *Bus) Open(terms Fingerprint) {
-	card := b.Draft.Cards[b.member.rank]
+	header := b.Draft.Headers[b.member.rank]
 	b.Terms = terms
-	card.Seq, card.Call, card.Count, card.Shape = terms.Seq, terms.Call, terms.Count, terms.Shape
+	header.Seq, header.Call, header.Count, header.Shape = terms.Seq, terms.Call, terms.Count, terms.Shape
 	b.publish(&b.Terms)
 }
 
@@ -139,9 +139,9 @@ func (b *Bus) publish(terms *Fingerprint) {
 	b.number++
 	b.seen, b.Laggard = 0, -1
 	if b.tally != nil { // before the flag, so that a rank which stops in between is seen to be late
-		b.tally.arrive(m.rank, b.number, b.Latest.Cards, terms)
+		b.tally.arrive(m.rank, b.number, b.Latest.Headers, terms)
 	}
-	b.Latest.Cards[m.rank].flag.Store(b.number)
+	b.Latest.Headers[m.rank].flag.Store(b.number)
 	// Only the last to arrive wakes the sleepers, so a round costs one system
 	// call however many they are. Atomics are sequentially consistent: whoever
 	// stores the last flag sees all flags, and either sees a sleeper's count or
@@ -153,7 +153,7 @@ func (b *Bus) publish(terms *Fingerprint) {
 
 // Published reports whether rank has published the Latest round.
 func (b *Bus) Published(rank int) bool {
-	return rank == b.member.rank || b.Latest.Cards[rank].flag.Load() == b.number
+	return rank == b.member.rank || b.Latest.Headers[rank].flag.Load() == b.number
 }
 
 // Complete reports whether all ranks have published the Latest round.
@@ -165,14 +165,14 @@ func (b *Bus) Complete() bool {
 	if uint32(outcome>>32) != b.number {
 		return false
 	}
-	if b.Laggard = int(outcome%MaxRanks) % len(b.Latest.Cards); b.Laggard == b.member.rank {
+	if b.Laggard = int(outcome%MaxRanks) % len(b.Latest.Headers); b.Laggard == b.member.rank {
 		b.Laggard = -1
 	}
 	return true
 }
 
 func (b *Bus) allFlagged() bool {
-	for b.seen < len(b.Latest.Cards) {
+	for b.seen < len(b.Latest.Headers) {
 		if !b.Published(b.seen) {
 			b.Laggard = b.seen
 			return false
@@ -182,13 +182,13 @@ func (b *Bus) allFlagged() bool {
 	return true
 }
 
-// Alike reports whether all the cards of a Complete first round have one fingerprint.
+// Alike reports whether all the headers of a Complete first round have one fingerprint.
 func (b *Bus) Alike() bool {
 	if b.tally != nil {
 		return b.tally.outcome.Load()&unlike == 0
 	}
-	for rank, card := range b.Latest.Cards {
-		if rank != b.member.rank && !card.has(&b.Terms) {
+	for rank, header := range b.Latest.Headers {
+		if rank != b.member.rank && !header.has(&b.Terms) {
 			return false
 		}
 	}
@@ -200,31 +200,31 @@ func (b *Bus) SpinUntilAlike() bool {
 	spins := b.member.manner.Spins()
 	if b.tally != nil {
 		for ; spins > 0 && !b.Complete(); spins-- {
-			pace.Relax()
+			spin.Relax()
 		}
 		return b.Complete() && b.Alike()
 	}
-	cards, me := b.Latest.Cards, b.member.rank
-	for rank, card := range cards {
+	headers, me := b.Latest.Headers, b.member.rank
+	for rank, header := range headers {
 		if rank == me {
 			continue
 		}
-		for card.flag.Load() != b.number {
+		for header.flag.Load() != b.number {
 			if spins--; spins < 0 {
 				return false
 			}
-			pace.Relax()
+			spin.Relax()
 		}
-		if !card.has(&b.Terms) {
+		if !header.has(&b.Terms) {
 			return false
 		}
 	}
-	b.seen = len(cards)
+	b.seen = len(headers)
 	return true
 }
 
 // Poll waits a little, without sleeping, and returns Complete.
-func (b *Bus) Poll(p *pace.Patience) bool { return b.member.manner.Poll(p, b.Complete) }
+func (b *Bus) Poll(p *spin.Patience) bool { return b.member.manner.Poll(p, b.Complete) }
 
 // Sleep waits for at most d, until the round is Complete or something has
 // happened that the caller should look into.

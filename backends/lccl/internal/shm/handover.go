@@ -16,32 +16,34 @@ import (
 	"lccl/internal/poll"
 )
 
-// ErrNoDoor means that a host's first rank is not listening: it has not begun
+// ErrNoProvider means that a host's first rank is not listening: it has not begun
 // to, or has died, or is on another machine after all.
-var ErrNoDoor = errors.New("no one offers shared memory")
+var ErrNoProvider = errors.New("no one offers shared memory")
 
-// address is that of a host's door. Leader is the clique's number for the host's rank 0.
-func address(secret auth.Secret, leader int) string { return secret.LocalAddress("door", leader).Name }
+// address is that of a host's provider. Leader is the clique's number for the host's rank 0.
+func address(secret auth.Secret, leader int) string {
+	return secret.LocalAddress("segment", leader).Name
+}
 
-// A Door is where the other ranks of a host ask its first for the segment. A
+// A Provider is where the other ranks of a host ask its first for the segment. A
 // rank opens one before it knows whether it will be first, so that a caller who
 // finds none need not wonder whether it is early.
-type Door struct {
+type Provider struct {
 	name    string
-	gate    *auth.Gate
+	server  *auth.Server
 	decided chan struct{} // closed when fd is set, or never will be
 	decide  sync.Once
 	fd      int // of the file that is handed out, or -1
 }
 
-// OpenDoor starts to listen as the clique's rank.
-func OpenDoor(secret auth.Secret, rank int) (*Door, error) {
-	d := &Door{name: address(secret, rank), decided: make(chan struct{}), fd: -1}
+// NewProvider starts to listen as the clique's rank.
+func NewProvider(secret auth.Secret, rank int) (*Provider, error) {
+	d := &Provider{name: address(secret, rank), decided: make(chan struct{}), fd: -1}
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: d.name})
 	if err != nil {
 		return nil, systemError("listening for the host's ranks", err)
 	}
-	d.gate = auth.Open(listener, func(conn auth.Conn) func() {
+	d.server = auth.Open(listener, func(conn auth.Conn) func() {
 		if _, err := auth.Accept(conn, secret, 0, MaxRanks, nil); err != nil {
 			return nil
 		}
@@ -51,8 +53,8 @@ func OpenDoor(secret auth.Secret, rank int) (*Door, error) {
 		}
 		return nil
 	})
-	// With no descriptor to answer on, the callers are better told that there is no door.
-	d.gate.OnStarved(func(error) {
+	// With no descriptor to answer on, the callers are better told that there is no provider.
+	d.server.OnStarved(func(error) {
 		descriptors.ClosingConn(listener)
 		_ = listener.Close()
 	})
@@ -60,8 +62,8 @@ func OpenDoor(secret auth.Secret, rank int) (*Door, error) {
 }
 
 // Host creates a segment as its rank 0, and hands it to every member that calls
-// until the door is closed, which must be before the Member is.
-func (d *Door) Host(g Geometry) (*Member, error) {
+// until the provider is closed, which must be before the Member is.
+func (d *Provider) Host(g Geometry) (*Member, error) {
 	m, err := create(d.name, g)
 	if err == nil {
 		d.offer(m.segment.fd)
@@ -69,7 +71,7 @@ func (d *Door) Host(g Geometry) (*Member, error) {
 	return m, err
 }
 
-func (d *Door) offer(fd int) {
+func (d *Provider) offer(fd int) {
 	d.decide.Do(func() {
 		d.fd = fd
 		close(d.decided)
@@ -77,9 +79,9 @@ func (d *Door) offer(fd int) {
 }
 
 // Close stops listening. It may be called again.
-func (d *Door) Close() {
+func (d *Provider) Close() {
 	d.decide.Do(func() { close(d.decided) })
-	d.gate.Close()
+	d.server.Close()
 }
 
 // Solo returns the member of a segment that has no other.
@@ -130,14 +132,14 @@ func fetchOnce(ctx context.Context, secret auth.Secret, name string, rank int) (
 	case errors.Is(err, unix.EAGAIN): // its backlog is full
 		return 0, errHungUp
 	case err != nil:
-		return 0, fmt.Errorf("%w: %w", ErrNoDoor, err)
+		return 0, fmt.Errorf("%w: %w", ErrNoProvider, err)
 	}
 	descriptors.OpenedConn(conn)
-	defer auth.Hang(conn)
+	defer auth.Close(conn)
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 
 	if err := auth.Dial(conn, secret, auth.Greeting{From: rank}, nil); errors.Is(err, auth.ErrStranger) {
-		return 0, fmt.Errorf("%w: %w", ErrNoDoor, err)
+		return 0, fmt.Errorf("%w: %w", ErrNoProvider, err)
 	} else if err != nil {
 		return 0, errHungUp
 	}

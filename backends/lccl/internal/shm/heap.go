@@ -49,8 +49,8 @@ func NewHeap(ranks, size int) (*Heap, error) {
 	return mapHeap(fd, ranks, share)
 }
 
-// Offer hands h to every member that calls until the door is closed, which must be before h is reserved.
-func (d *Door) Offer(h *Heap) { d.offer(h.fd) }
+// Offer hands h to every member that calls until the provider is closed, which must be before h is reserved.
+func (d *Provider) Offer(h *Heap) { d.offer(h.fd) }
 
 // JoinHeap maps, as rank, the heap that the clique's rank leader offers.
 func JoinHeap(ctx context.Context, secret auth.Secret, leader, rank, ranks, size int) (*Heap, error) {

@@ -73,13 +73,13 @@ type status struct {
 }
 
 // layout places the parts of a segment. Only the front has memory from the
-// start; each lane and ring gets it when its writer first needs it.
+// start; slots and rings get it when their writer first needs it.
 type layout struct {
 	Geometry
-	cardSize           int
+	headerSize         int
 	statuses, tallies  int
-	cards              int
-	lanes, laneSize    int
+	headers            int
+	slots, slotsSize   int
 	rings, ringSpacing int
 	size               int
 }
@@ -87,12 +87,12 @@ type layout struct {
 func (g Geometry) layout() layout {
 	page := os.Getpagesize()
 	l := layout{Geometry: g, statuses: int(unsafe.Sizeof(control{}))}
-	l.cardSize = roundUp(int(unsafe.Sizeof(Card{}))+2*8*g.Ranks, line)
+	l.headerSize = roundUp(int(unsafe.Sizeof(Header{}))+2*8*g.Ranks, line)
 	l.tallies = l.statuses + g.Ranks*line
-	l.cards = l.tallies + (2+g.teams())*line
-	l.lanes = roundUp(l.cards+g.Ranks*Rounds*l.cardSize, page)
-	l.laneSize = roundUp(Rounds*g.SlotSize, page)
-	l.rings = l.lanes + g.Ranks*l.laneSize
+	l.headers = l.tallies + (2+g.teams())*line
+	l.slots = roundUp(l.headers+g.Ranks*Rounds*l.headerSize, page)
+	l.slotsSize = roundUp(Rounds*g.SlotSize, page)
+	l.rings = l.slots + g.Ranks*l.slotsSize
 	l.ringSpacing = roundUp(int(unsafe.Sizeof(cursors{}))+g.RingSize, page)
 	l.size = l.rings + g.Ranks*g.Ranks*l.ringSpacing
 	return l

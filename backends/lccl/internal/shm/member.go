@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"lccl/backends/lccl/internal/pace"
+	"lccl/backends/lccl/internal/spin"
 	"lccl/internal/poll"
 )
 
@@ -27,7 +27,7 @@ type Member struct {
 	rank     int
 	control  *control
 	statuses []*status
-	manner   pace.Manner
+	manner   spin.Manner
 	// interrupted ends this member's waits, as an alarm ends everyone's.
 	interrupted atomic.Bool
 }
@@ -83,14 +83,14 @@ func (m *Member) Settle() {
 	}
 	count := func(set [2]uint64) int { return bits.OnesCount64(set[0]) + bits.OnesCount64(set[1]) }
 	m.HostCores, m.OwnCores = count(cores), count(m.statuses[m.rank].cores)
-	m.manner = pace.Manner{
+	m.manner = spin.Manner{
 		Spin:       m.HostCores >= len(m.statuses),
 		Goroutines: bits.OnesCount64(m.segment.residents.Load()) > 1,
 	}
 }
 
 // Manner returns what Settle has chosen.
-func (m *Member) Manner() pace.Manner { return m.manner }
+func (m *Member) Manner() spin.Manner { return m.manner }
 
 // Left reports whether rank has left in good order. All that it wrote before is visible.
 func (m *Member) Left(rank int) bool { return m.statuses[rank].state.Load() == left }

@@ -6,7 +6,7 @@ import (
 	"unsafe"
 
 	"lccl/backends/lccl/internal/cache"
-	"lccl/backends/lccl/internal/pace"
+	"lccl/backends/lccl/internal/spin"
 )
 
 // cursors count the bytes that have gone into and out of a ring. Each has one writer.
@@ -50,7 +50,7 @@ type Pipe struct {
 	peer     int
 	out, in  ring
 	reserved bool
-	courier  cache.Courier
+	copier   cache.Copier
 	// burst bounds one call, so that the reader starts before the writer has filled the ring.
 	burst int
 }
@@ -84,8 +84,8 @@ func (p *Pipe) Write(header, payload []byte) (int, error) {
 	for _, src := range [...][]byte{header, payload} {
 		n := min(len(src), room-total, p.burst)
 		first, second := r.span(position+uint64(total), n)
-		p.courier.Copy(first, src[:len(first)])
-		p.courier.Copy(second, src[len(first):n])
+		p.copier.Copy(first, src[:len(first)])
+		p.copier.Copy(second, src[len(first):n])
 		if total += n; n < len(src) {
 			break
 		}
@@ -138,7 +138,7 @@ func (m *Member) Ring(rank int) {
 func (m *Member) Bell() uint32 { return m.statuses[m.rank].bell.Load() }
 
 // PollBell waits a little, without sleeping, and reports whether Bell has changed from seen.
-func (m *Member) PollBell(seen uint32, p *pace.Patience) bool {
+func (m *Member) PollBell(seen uint32, p *spin.Patience) bool {
 	return m.manner.Poll(p, func() bool { return m.Bell() != seen })
 }
 

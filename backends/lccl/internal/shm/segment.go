@@ -50,7 +50,7 @@ func createSegment(name string, g Geometry) (*segment, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := allocate(fd, 0, l.lanes); err != nil {
+	if err := allocate(fd, 0, l.slots); err != nil {
 		closeDescriptor(fd)
 		return nil, systemError("sizing shared memory", err)
 	}

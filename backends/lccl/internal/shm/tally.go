@@ -17,7 +17,7 @@ type tally struct {
 	teamsInTotal uint32
 }
 
-// Added to the count of teams, and to an outcome, for cards that differ. An outcome also has
+// Added to the count of teams, and to an outcome, for headers that differ. An outcome also has
 // the round's number in its high half, and the last rank to come in its low byte.
 const unlike = 1 << 16
 
@@ -34,11 +34,11 @@ func (s *segment) tally(rank int) *tally {
 	}
 }
 
-// arrive counts rank into a round. If it has terms, the cards are compared with them on the way.
-func (t *tally) arrive(rank int, number uint32, cards []*Card, terms *Fingerprint) {
+// arrive counts rank into a round. If it has terms, the headers are compared with them on the way.
+func (t *tally) arrive(rank int, number uint32, headers []*Header, terms *Fingerprint) {
 	differs := func(from, to, step int) uint32 {
 		for r := from; terms != nil && r < to; r += step {
-			if !cards[r].has(terms) {
+			if !headers[r].has(terms) {
 				return unlike
 			}
 		}
@@ -53,6 +53,6 @@ func (t *tally) arrive(rank int, number uint32, cards []*Card, terms *Fingerprin
 		return
 	}
 	t.teams.Store(0)
-	verdict := min(count/unlike, 1)*unlike | differs(0, len(cards), t.teamSize)
+	verdict := min(count/unlike, 1)*unlike | differs(0, len(headers), t.teamSize)
 	t.outcome.Store(uint64(number)<<32 | uint64(verdict) | uint64(rank))
 }

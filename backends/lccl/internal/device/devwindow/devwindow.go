@@ -1,0 +1,147 @@
+// Package devwindow has windows in the memory of the GPUs of one host.
+//
+// Every rank maps every other's memory, so an access is a kernel on the caller's stream, and
+// has reached its peer when it ends. Nothing runs on the host, or at the target.
+package devwindow
+
+import (
+	"context"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"lccl/backends"
+	"lccl/backends/internal/gpu"
+	"lccl/backends/internal/ptx"
+	"lccl/backends/lccl/internal/device/housekeeping"
+	"lccl/internal/cuda"
+	"lccl/internal/nvml"
+)
+
+// grace is how long a wait on the device outlasts its operation's timeout.
+var grace = 5 * time.Second
+
+// Windows is the part of a [gpu.Engine] that makes windows, and runs the operations on them.
+type Windows struct {
+	setup gpu.Setup
+	// overPCIe is set, before the first window is made, for each rank that this one cannot add to atomically.
+	overPCIe []bool
+
+	// mu guards the rest.
+	mu sync.Mutex
+	// symmetric has the windows that were allocated and are not yet released, of the `made` so far.
+	symmetric []*window
+	made      uint64
+	// These are set once.
+	kernels *ptx.Kernels
+	stop    cuda.Pinned // holds a stopCode
+	aborted error
+}
+
+// A stopCode says why the kernels have stopped: a reason, and above that one more than the rank that it names.
+type stopCode uint32
+
+const (
+	byAbort stopCode = iota + 1
+	byTimeout
+	byRefusal
+	reasons
+)
+
+func (reason stopCode) naming(rank int) uint32 {
+	return uint32(reason) + uint32(rank+1)*uint32(reasons)
+}
+
+// New returns the windows of s's ranks. They cost nothing until the first is made.
+func New(s *gpu.Setup) *Windows {
+	return &Windows{setup: gpu.Setup{Rank: s.Rank, Peers: s.Peers, Device: s.Device}}
+}
+
+// prepare gets what all the windows share. It is not called twice at once, and holds up no Abort.
+func (ws *Windows) prepare() error {
+	if kernels, _ := ws.shared(); kernels != nil {
+		return nil
+	}
+	kernels, err := ptx.Load(ws.setup.Device)
+	if err != nil {
+		return err
+	}
+	ws.overPCIe = make([]bool, len(ws.setup.Peers))
+	for rank, peer := range ws.setup.Peers {
+		if own := ws.setup.Device.UUID; peer.UUID != own {
+			link, err := nvml.Between(own, peer.UUID)
+			ws.overPCIe[rank] = err == nil && !link.NVLink
+		}
+	}
+	return ws.setup.Device.Do(func() error {
+		stop, err := cuda.AllocPinned(int(unsafe.Sizeof(byAbort)))
+		if err == nil {
+			ws.mu.Lock()
+			defer ws.mu.Unlock()
+			ws.kernels, ws.stop = kernels, stop
+		}
+		return err
+	})
+}
+
+func (ws *Windows) shared() (kernels *ptx.Kernels, stop cuda.Pointer) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	return ws.kernels, ws.stop.Pointer
+}
+
+// flag returns the word at stop. The caller holds mu.
+func (ws *Windows) flag() *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&ws.stop.Bytes[0])) }
+
+// Enqueue is that of [gpu.Engine], for an operation that has an Access.
+func (ws *Windows) Enqueue(op *gpu.Op) error {
+	w, ours := op.Access.Window.(*window)
+	if !ours || w.owner != ws {
+		return backends.Faultf(backends.ErrInvalid, nil, "the window belongs to another group or backend")
+	}
+	if _, err := ws.Poll(); err != nil {
+		return err
+	}
+	a := access{window: w, Op: op}
+	a.kernels, a.stop = ws.shared()
+	return a.enqueue()
+}
+
+// Poll is that of [gpu.Engine].
+func (ws *Windows) Poll() (settled bool, err error) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if ws.aborted != nil || ws.kernels == nil {
+		return true, ws.aborted
+	}
+	code := stopCode(ws.flag().Load())
+	switch reason, peer := code%reasons, int(code/reasons)-1; {
+	case reason == byRefusal:
+		err = backends.Faultf(backends.ErrMismatch, []int{peer}, "rank %d has freed the window that rank %d used", peer, ws.setup.Rank)
+	case reason == byTimeout && peer == backends.AnySource:
+		err = backends.Faultf(backends.ErrTimeout, nil, "rank %d waited for a signal from any rank", ws.setup.Rank)
+	case reason == byTimeout:
+		err = backends.Faultf(backends.ErrTimeout, []int{peer}, "rank %d waited for a signal from rank %d", ws.setup.Rank, peer)
+	}
+	return true, err
+}
+
+// Abort is that of [gpu.Engine].
+func (ws *Windows) Abort(cause error) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if ws.aborted = cause; ws.kernels != nil {
+		ws.flag().Store(uint32(byAbort))
+	}
+}
+
+// Close is that of [gpu.Engine]. Each window's memory lasts until that is released.
+func (ws *Windows) Close(ctx context.Context) {
+	if kernels, _ := ws.shared(); kernels != nil {
+		housekeeping.Dispose(ctx, ws.setup.Device, func() { _ = ws.stop.Free() }) // it fails only once the context has
+	}
+}
+
+func withGrace(timeout time.Duration) time.Duration { return min(timeout, math.MaxInt64-grace) + grace }

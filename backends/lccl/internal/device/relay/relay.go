@@ -1,0 +1,173 @@
+// Package relay runs every operation on device memory through pinned host memory
+// and the engine for host memory. It needs nothing of the ranks' placement.
+//
+// An operation is cut into errands, each a few copies between its tensors and the
+// staging memory. Enqueue puts them all on the operation's stream, in a few
+// kernels, with their contents left open. A goroutine, the proxy, fills them in and
+// lets them go, and between them runs operations on the host.
+//
+// The proxy never calls CUDA, where another thread may hold the driver while it
+// waits for this very stream. There is no second stream, which might share a
+// hardware queue with the first, and so wait behind it.
+package relay
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"lccl/backends"
+	"lccl/backends/internal/gpu"
+	"lccl/internal/clock"
+)
+
+// A job is the proxy's share of one operation.
+type job interface {
+	// errands returns how many errands run orders.
+	errands() int
+	// run orders the last errand only when it has no more need of the host communicator,
+	// so an operation that has ended on the device has ended altogether.
+	run(e *engine) error
+}
+
+type engine struct {
+	rank, size int
+	host       gpu.Host
+	cuts       cuts
+	grace      time.Duration
+	copier     *copier
+
+	failure atomic.Pointer[error]
+	proxy   sync.WaitGroup
+
+	mu   sync.Mutex
+	jobs []job // the proxy exists while there are any, and runs the first
+}
+
+// Connect returns this rank's engine. It serves every kind of operation but those on windows.
+func Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error) {
+	return connect(ctx, s, &defaultTuning)
+}
+
+func connect(ctx context.Context, s *gpu.Setup, t *tuning) (gpu.Engine, error) {
+	host, err := gpu.Subgroup(ctx, s.Host, "relay", nil)
+	if err != nil {
+		return nil, err
+	}
+	e := &engine{rank: s.Rank, size: len(s.Peers), host: host, cuts: t.cuts(len(s.Peers)), grace: t.grace}
+	err = s.Device.Do(func() (err error) {
+		// An errand has at most a copy in and a copy out for each rank.
+		e.copier, err = newCopier(s.Device, e.cuts.area, 2*e.size, t.lastTicket, e.err)
+		return err
+	})
+	if err != nil {
+		host.Abort(err)
+		_ = host.Close() // it never fails
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *engine) String() string {
+	return fmt.Sprintf("lccl through %d KiB of pinned host memory", 2*depth*e.cuts.area>>10)
+}
+
+func (e *engine) Enqueue(op *gpu.Op) error {
+	var j job
+	switch {
+	case op.Kind == backends.Batch:
+		j = e.planBatch(op)
+	case op.Kind.IsCollective():
+		j = e.planCollective(op)
+	default:
+		return backends.Faultf(backends.ErrUnsupported, nil, "%v cannot go through host memory", op.Kind)
+	}
+	count := j.errands()
+	first, err := e.copier.reserve(count)
+	if _, leftToPoll := errors.AsType[*gpu.Mismatch](err); leftToPoll {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	// The proxy comes first: the driver's queue can fill, and then only the proxy can drain it.
+	e.mu.Lock()
+	if e.jobs = append(e.jobs, j); len(e.jobs) == 1 {
+		e.proxy.Go(func() { e.serve(j) })
+	}
+	e.mu.Unlock()
+	if err := e.copier.enqueue(op.Stream, first, count, min(op.Timeout, math.MaxInt64-2*e.grace)+2*e.grace); err != nil {
+		e.Abort(err)
+		return *e.failure.Load()
+	}
+	return nil
+}
+
+// serve is the proxy. After a failure it leaves its jobs in place, so that no other starts.
+func (e *engine) serve(j job) {
+	defer func() {
+		if p := recover(); p != nil {
+			e.Abort(backends.Faultf(backends.ErrSystem, []int{e.rank}, "internal error in the relay: %v", p))
+		}
+	}()
+	for ; j != nil; j = e.nextJob() {
+		if err := j.run(e); err != nil {
+			e.Abort(err)
+			return
+		}
+	}
+}
+
+func (e *engine) nextJob() job {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.jobs[0] = nil
+	if e.jobs = e.jobs[1:]; len(e.jobs) == 0 {
+		return nil
+	}
+	return e.jobs[0]
+}
+
+// overdue returns an error if a wait on the host has outlasted its operation's timeout by the
+// grace. Package gpu gives up sooner, unless it is held in the driver, whose queue is full.
+func (e *engine) overdue(execution backends.Execution, since clock.Instant, timeout time.Duration) error {
+	if clock.Now().Sub(since)-e.grace < timeout {
+		return nil
+	}
+	late, who := execution.Awaited()
+	return backends.Faultf(backends.ErrTimeout, late, "waited %v for %s", timeout, who)
+}
+
+func (e *engine) err() error {
+	stopped := e.copier.isStopped() // first, since Abort stops it last
+	if failure := e.failure.Load(); failure != nil {
+		return *failure
+	}
+	if stopped {
+		return backends.Faultf(backends.ErrTimeout, []int{e.rank}, "the GPU of rank %d gave up waiting for its own process", e.rank)
+	}
+	return nil
+}
+
+func (e *engine) Poll() (bool, error) { return true, e.err() }
+
+// Abort records the failure before it lets the streams go, so whoever sees an operation
+// end early finds the reason in Poll.
+func (e *engine) Abort(cause error) {
+	if e.failure.CompareAndSwap(nil, &cause) {
+		e.host.Abort(cause)
+		e.copier.dismiss()
+	}
+}
+
+func (e *engine) Close(ctx context.Context) {
+	// Either this rank has no operation left, or Abort came first.
+	e.Abort(backends.Faultf(backends.ErrClosed, nil, "rank %d has left the group", e.rank))
+	e.proxy.Wait()
+	_ = e.host.Close() // it never fails
+	e.copier.close(ctx)
+}

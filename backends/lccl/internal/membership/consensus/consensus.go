@@ -1,0 +1,252 @@
+// Package consensus lets the ranks that are left of a failed clique agree on a new one.
+//
+// The lowest rank that has come leads. It calls the others, proposes those that
+// answer as the members, and, when every one of them has built its share of the new
+// clique, gives the verdict. If anything goes wrong before that, all start again.
+//
+// A leader may die, or merely seem to, half way through announcing a verdict. Only one
+// new clique may go on all the same:
+//
+//   - A rank that has built its share is prepared, and stays so until it gets a
+//     verdict or another proposal. It tells each new leader.
+//   - If all the members that answer are prepared, there may have been a verdict,
+//     and the new leader gives that one. Otherwise it proposes afresh.
+//   - A proposal needs a majority of the ranks that are not known to be gone, so
+//     the two sides of a broken network cannot both have one.
+//   - Only proof makes a rank gone: that it has ended, and had built no share of a
+//     clique without the rank that has the proof. So a rank that was left out cannot
+//     take the others for gone once they have ended. Those that come pool their proofs.
+//   - A rank that has the verdict repeats it to all who call, and the clique keeps a
+//     mark that there is one. So most latecomers are told that they were left out.
+//   - Two leaders in a row that only seem to die can leave a rank with a verdict
+//     that the others have dropped. They mark that clique too, so it is a dead end.
+package consensus
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"time"
+
+	"lccl/backends"
+)
+
+// A Proposal names the members of the new clique.
+type Proposal struct {
+	// Nonce is different in every proposal.
+	Nonce string
+	// Members are the old ranks, ascending.
+	Members []int
+	// Missing is set if a rank that may be alive was left out.
+	Missing bool
+}
+
+// A Share gives every member's contact for this one's.
+type Share func(mine []byte) ([][]byte, error)
+
+// A Plan is one rank's part in an agreement.
+type Plan struct {
+	// Excluded ranks count as gone.
+	Excluded []int
+	// Patience is how long to wait for a rank that is not gone, to come and then for each step.
+	Patience time.Duration
+	// Call connects to peer's [Acceptor], however long that takes to answer. An error
+	// that is not [backends.ErrSystem] means that peer has ended, or is out of reach.
+	Call func(ctx context.Context, peer int) (io.ReadWriteCloser, error)
+	// Gone reports whether there is proof that peer has ended, and had not run Build for a proposal without this rank.
+	Gone func(peer int) bool
+	// Build makes this rank's share of the new clique, and calls share once to do so.
+	// The share must last until Run returns: a rank that closed it would seem gone from it.
+	Build func(ctx context.Context, proposal Proposal, share Share) error
+	// Superseded reports whether the clique has the mark that others have gone on from it.
+	Superseded func() bool
+}
+
+const (
+	// grace is the least time that a rank has to answer.
+	grace = time.Second
+	// attempts bounds the proposals in a row that have the same members.
+	attempts = 3
+)
+
+// errAgain ends one attempt, but not the agreement.
+var errAgain = errors.New("try again")
+
+// An agreement is one call of Run.
+type agreement struct {
+	Plan
+	*Acceptor
+	deadline time.Time // for a rank to come
+
+	caller   *session // a leader that is yet to be answered
+	prepared *Proposal
+
+	// The leader's last failed attempts, which had the same members.
+	failedMembers []int
+	failures      int
+	cause         error
+}
+
+// Run takes part in an agreement, and returns the verdict, for which Build has succeeded.
+// After an error it may be called again, but not while it is running.
+func (p *Acceptor) Run(ctx context.Context, plan Plan) (Proposal, error) {
+	m := &agreement{Plan: plan, Acceptor: p, deadline: time.Now().Add(plan.Patience)}
+	m.Patience = max(m.Patience, grace)
+	defer p.attend(plan.Excluded)()
+	verdict, err := p.decision(), errAgain
+	for verdict == nil && errors.Is(err, errAgain) && ctx.Err() == nil {
+		verdict, err = m.attempt(ctx)
+	}
+	if m.caller != nil {
+		m.caller.close()
+	}
+	if verdict != nil {
+		p.decide(verdict)
+		if m.prepared != nil && m.prepared.Nonce == verdict.Nonce {
+			return *verdict, nil
+		}
+		err = leftOut(p.rank)
+	} else if ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return Proposal{}, err
+}
+
+func leftOut(rank int) error {
+	return backends.Faultf(backends.ErrAborted, []int{rank}, "the other ranks have gone on without rank %d", rank)
+}
+
+// attempt follows the leader that has called, or else leads if no lower rank is left to.
+// A new call ends it: the caller has given up on this rank's leader, or outranks it.
+func (m *agreement) attempt(ctx context.Context) (verdict *Proposal, err error) {
+	ctx, interrupt := context.WithCancel(ctx)
+	defer interrupt()
+	leader, ended := m.caller, make(chan struct{})
+	m.caller = nil
+	go func() {
+		defer close(ended)
+		if leader != nil {
+			defer leader.close()
+			verdict, err = m.follow(ctx, leader)
+			return
+		}
+		lower := make([]answer, m.rank)
+		if verdict, err = m.outlast(ctx, lower); verdict == nil && err == nil {
+			verdict, err = m.lead(ctx, lower)
+		}
+	}()
+	select {
+	case m.caller = <-m.calls:
+		interrupt()
+		<-ended
+		return verdict, errAgain
+	case <-ended:
+		return verdict, err
+	}
+}
+
+// wave is how many lower ranks are looked for at once: a host's worth may be out of reach.
+const wave = 8
+
+// outlast fills in lower, and returns nothing, if no lower rank has come.
+// If one has, it returns errAgain when that may have changed.
+func (m *agreement) outlast(ctx context.Context, lower []answer) (*Proposal, error) {
+	for below := m.rank; below > 0; below -= wave {
+		answers, err := m.callEach(ctx, max(below-wave, 0), below, true)
+		if err != nil {
+			return nil, err
+		}
+		defer closeAll(answers)
+		if verdict := verdictAmong(answers); verdict != nil {
+			return verdict, nil
+		}
+		for _, a := range answers {
+			if lower[a.rank] = a; a.session != nil {
+				ctx, cancel := context.WithTimeout(ctx, m.Patience)
+				defer cancel()
+				if news, err := a.session.receive(ctx, decided); err == nil {
+					return news.Proposal, nil
+				}
+				return nil, errAgain
+			}
+		}
+	}
+	return nil, ctx.Err()
+}
+
+// An answer is what came of calling a rank. It has no session if the rank has not come.
+type answer struct {
+	rank    int
+	session *session
+	message
+}
+
+// callEach calls ranks [from, to) at once. It stops at a verdict or, if one will do, at any answer.
+func (m *agreement) callEach(ctx context.Context, from, to int, oneWillDo bool) ([]answer, error) {
+	calling, cancel := context.WithTimeout(ctx, max(time.Until(m.deadline), grace))
+	defer cancel()
+	answers, errs := make([]answer, to-from), make([]error, to-from)
+	var calls sync.WaitGroup
+	for i := range answers {
+		calls.Go(func() {
+			answers[i], errs[i] = m.call(calling, from+i)
+			if errs[i] != nil || answers[i].Kind == decided || oneWillDo && answers[i].session != nil {
+				cancel()
+			}
+		})
+	}
+	calls.Wait()
+	for _, err := range append(errs, ctx.Err()) {
+		if err != nil {
+			closeAll(answers)
+			return nil, err
+		}
+	}
+	return answers, nil
+}
+
+func (m *agreement) call(ctx context.Context, peer int) (answer, error) {
+	a := answer{rank: peer}
+	for peer != m.rank && !slices.Contains(m.Excluded, peer) && ctx.Err() == nil {
+		conn, err := m.Call(ctx, peer)
+		if errors.Is(err, backends.ErrSystem) {
+			return a, err
+		}
+		if err != nil {
+			break
+		}
+		l := newSession(conn, peer, m.size)
+		if a.message, err = l.receive(ctx, here, decided, excluded); err == nil && a.Kind != excluded {
+			a.session = l
+			break
+		}
+		if l.close(); err == nil {
+			return a, leftOut(m.rank)
+		}
+		// It hung up, and has probably gone. The pause is for if it has not.
+		select {
+		case <-ctx.Done():
+		case <-time.After(10 * time.Millisecond):
+		}
+	}
+	return a, nil
+}
+
+func verdictAmong(answers []answer) *Proposal {
+	for _, a := range answers {
+		if a.Kind == decided {
+			return a.Proposal
+		}
+	}
+	return nil
+}
+
+func closeAll(answers []answer) {
+	for _, a := range answers {
+		if a.session != nil {
+			a.session.close()
+		}
+	}
+}
