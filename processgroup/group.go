@@ -74,7 +74,7 @@ type Group struct {
 
 	hold          *clique.Lock
 	comm          backends.Communicator
-	fastPath      fastpath.Communicator
+	fastPath      fastpath.Path
 	fastPathLimit int // 0 if there is no fast path
 
 	mu       sync.Mutex
@@ -231,8 +231,9 @@ func (g *Group) acquire(ctx context.Context, r clique.Request) error {
 
 func (g *Group) adopt(hold *clique.Lock) {
 	g.hold, g.comm = hold, hold.Communicator()
-	if fastPath, ok := g.comm.(fastpath.Communicator); ok {
-		g.fastPath, g.fastPathLimit = fastPath, fastPath.FastPathLimit()
+	if provider, ok := g.comm.(fastpath.Provider); ok {
+		g.fastPath = provider.FastPath()
+		g.fastPathLimit = g.fastPath.Limit()
 	}
 	if g.traced {
 		g.register()

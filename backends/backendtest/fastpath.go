@@ -11,7 +11,7 @@ import (
 
 // fastPathOn runs a rank's share on the fast path, and goes on in the usual way if that does not finish.
 func (w *world) fastPathOn(rank int, step step) (finished bool, err error) {
-	op, fastPath := step.shares[rank].op, w.comms[rank].(fastpath.Communicator)
+	op, fastPath := step.shares[rank].op, w.comms[rank].(fastpath.Provider).FastPath()
 	if fastPath.Publish(op.Seq, op.DType, op.Reduce, op.In.Flat()) && fastPath.Finish(op.Out.Flat(), op.In.Flat()) {
 		return true, step.shares[rank].verify()
 	}
@@ -19,11 +19,11 @@ func (w *world) fastPathOn(rank int, step step) (finished bool, err error) {
 }
 
 func (s *suite) fastPath(t *testing.T) {
-	if fastPath, ok := s.newWorld(t, 2).comms[0].(fastpath.Communicator); !ok || fastPath.FastPathLimit() == 0 {
+	if provider, ok := s.newWorld(t, 2).comms[0].(fastpath.Provider); !ok || provider.FastPath().Limit() == 0 {
 		t.Skip("the backend has no fast path")
 	}
 	s.eachWorld(t, []int{1, 2, 3, 9}, func(w *world) {
-		limit := w.comms[0].(fastpath.Communicator).FastPathLimit()
+		limit := w.comms[0].(fastpath.Provider).FastPath().Limit()
 		for _, dtype := range reducibleDTypes() {
 			for _, op := range opsFor(dtype) {
 				most := limit / dtype.Size()

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/tuning"
 	"lccl/store"
 )
 
@@ -26,46 +27,46 @@ func BenchmarkTuning(b *testing.B) {
 	const K, M = 1 << 10, 1 << 20
 	for _, tc := range []struct {
 		name   string
-		entry  func(*tuning) *int
+		entry  func(*tuning.Table) *int
 		others []int
 		trial
 	}{
-		{"oneStep", func(t *tuning) *int { return &t.oneStep }, []int{0}, trial{backends.AllReduce, 2, 1, 2 * K}},
-		{"oneStep", func(t *tuning) *int { return &t.oneStep }, []int{8 * K}, trial{backends.AllReduce, 2, 1, 8 * K}},
-		{"minChunk", func(t *tuning) *int { return &t.minChunk }, []int{4 * K, 64 * K}, trial{backends.AllGather, 2, 1, 64 * K}},
-		{"maxChunk", func(t *tuning) *int { return &t.maxChunk }, []int{32 * K, 512 * K}, trial{backends.AllToAll, 2, 1, M}},
-		{"depth", func(t *tuning) *int { return &t.depth }, []int{1, 16}, trial{backends.Broadcast, 2, 1, M}},
-		{"twoStepChunk", func(t *tuning) *int { return &t.twoStepChunk }, []int{16 * K, 128 * K}, trial{backends.AllReduce, 3, 1, 24 * M}},
-		{"broadcastChunk", func(t *tuning) *int { return &t.broadcastChunk }, []int{64 * K}, trial{backends.Broadcast, 2, 1, M}},
-		{"minBroadcast", func(t *tuning) *int { return &t.minBroadcast }, []int{16 * K}, trial{backends.Broadcast, 2, 1, 64 * K}},
-		{"homeward", func(t *tuning) *int { return &t.homeward }, []int{1024 * M}, trial{backends.AllReduce, 2, 1, M}},
-		{"slot", func(t *tuning) *int { return &t.slot }, []int{256 * K, 4 * M}, trial{backends.AllToAll, 16, 1, 4 * M}},
-		{"uncached", func(t *tuning) *int { return &t.uncached }, []int{1024 * M}, trial{backends.AllToAll, 2, 1, 25 * M}},
-		{"uncached", func(t *tuning) *int { return &t.uncached }, []int{0}, trial{backends.AllToAll, 2, 1, M}},
-		{"direct", func(t *tuning) *int { return &t.direct }, []int{0}, trial{backends.AllReduce, 2, 1, 128 * K}},
-		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.AllReduce, 2, 1, 512 * K}},
-		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
-		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.AllGather, 2, 1, 25 * M}},
-		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.ReduceScatter, 2, 1, 25 * M}},
-		{"direct", func(t *tuning) *int { return &t.direct }, []int{1024 * M}, trial{backends.Broadcast, 2, 1, 25 * M}},
-		{"directChunk", func(t *tuning) *int { return &t.directChunk }, []int{64 * K, 4 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
-		{"directWeave", func(t *tuning) *int { return &t.directWeave }, []int{4 * K, 1024 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
-		{"helped", func(t *tuning) *int { return &t.helped }, []int{1024 * M}, trial{backends.AllToAll, 1, 1, 25 * M}},
-		{"team", func(t *tuning) *int { return &t.team }, []int{4, 64}, trial{backends.Barrier, 32, 1, 0}},
-		{"rings", func(t *tuning) *int { return &t.rings }, []int{M, 16 * M}, trial{backends.Send, 2, 1, M}},
-		{"eager", func(t *tuning) *int { return &t.eager }, []int{0}, trial{backends.Send, 2, 1, 64 * K}},
-		{"credit", func(t *tuning) *int { return &t.credit }, []int{128 * K}, trial{backends.Send, 2, 1, 64 * K}},
-		{"frame", func(t *tuning) *int { return &t.frame }, []int{64 * K, 8 * M}, trial{backends.Send, 2, 2, 8 * M}},
-		{"access", func(t *tuning) *int { return &t.access }, []int{32 * K, 512 * K}, trial{backends.Put, 2, 2, 8 * M}},
-		{"cargo", func(t *tuning) *int { return &t.cargo }, []int{0}, trial{backends.AllReduce, 2, 2, 64 * K}},
-		{"segment", func(t *tuning) *int { return &t.segment }, []int{256 * K, 4 * M}, trial{backends.AllReduce, 2, 2, 8 * M}},
-		{"fold", func(t *tuning) *int { return &t.fold }, []int{64 * K}, trial{backends.AllReduce, 2, 2, 8 * M}},
+		{"OneStep", func(t *tuning.Table) *int { return &t.OneStep }, []int{0}, trial{backends.AllReduce, 2, 1, 2 * K}},
+		{"OneStep", func(t *tuning.Table) *int { return &t.OneStep }, []int{8 * K}, trial{backends.AllReduce, 2, 1, 8 * K}},
+		{"MinChunk", func(t *tuning.Table) *int { return &t.MinChunk }, []int{4 * K, 64 * K}, trial{backends.AllGather, 2, 1, 64 * K}},
+		{"MaxChunk", func(t *tuning.Table) *int { return &t.MaxChunk }, []int{32 * K, 512 * K}, trial{backends.AllToAll, 2, 1, M}},
+		{"Depth", func(t *tuning.Table) *int { return &t.Depth }, []int{1, 16}, trial{backends.Broadcast, 2, 1, M}},
+		{"TwoStepChunk", func(t *tuning.Table) *int { return &t.TwoStepChunk }, []int{16 * K, 128 * K}, trial{backends.AllReduce, 3, 1, 24 * M}},
+		{"BroadcastChunk", func(t *tuning.Table) *int { return &t.BroadcastChunk }, []int{64 * K}, trial{backends.Broadcast, 2, 1, M}},
+		{"MinBroadcast", func(t *tuning.Table) *int { return &t.MinBroadcast }, []int{16 * K}, trial{backends.Broadcast, 2, 1, 64 * K}},
+		{"KeepSlots", func(t *tuning.Table) *int { return &t.KeepSlots }, []int{1024 * M}, trial{backends.AllReduce, 2, 1, M}},
+		{"Slot", func(t *tuning.Table) *int { return &t.Slot }, []int{256 * K, 4 * M}, trial{backends.AllToAll, 16, 1, 4 * M}},
+		{"Uncached", func(t *tuning.Table) *int { return &t.Uncached }, []int{1024 * M}, trial{backends.AllToAll, 2, 1, 25 * M}},
+		{"Uncached", func(t *tuning.Table) *int { return &t.Uncached }, []int{0}, trial{backends.AllToAll, 2, 1, M}},
+		{"Direct", func(t *tuning.Table) *int { return &t.Direct }, []int{0}, trial{backends.AllReduce, 2, 1, 128 * K}},
+		{"Direct", func(t *tuning.Table) *int { return &t.Direct }, []int{1024 * M}, trial{backends.AllReduce, 2, 1, 512 * K}},
+		{"Direct", func(t *tuning.Table) *int { return &t.Direct }, []int{1024 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
+		{"Direct", func(t *tuning.Table) *int { return &t.Direct }, []int{1024 * M}, trial{backends.AllGather, 2, 1, 25 * M}},
+		{"Direct", func(t *tuning.Table) *int { return &t.Direct }, []int{1024 * M}, trial{backends.ReduceScatter, 2, 1, 25 * M}},
+		{"Direct", func(t *tuning.Table) *int { return &t.Direct }, []int{1024 * M}, trial{backends.Broadcast, 2, 1, 25 * M}},
+		{"DirectChunk", func(t *tuning.Table) *int { return &t.DirectChunk }, []int{64 * K, 4 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
+		{"DirectWeave", func(t *tuning.Table) *int { return &t.DirectWeave }, []int{4 * K, 1024 * M}, trial{backends.AllReduce, 2, 1, 25 * M}},
+		{"Helped", func(t *tuning.Table) *int { return &t.Helped }, []int{1024 * M}, trial{backends.AllToAll, 1, 1, 25 * M}},
+		{"Team", func(t *tuning.Table) *int { return &t.Team }, []int{4, 64}, trial{backends.Barrier, 32, 1, 0}},
+		{"Rings", func(t *tuning.Table) *int { return &t.Rings }, []int{M, 16 * M}, trial{backends.Send, 2, 1, M}},
+		{"Eager", func(t *tuning.Table) *int { return &t.Eager }, []int{0}, trial{backends.Send, 2, 1, 64 * K}},
+		{"Credit", func(t *tuning.Table) *int { return &t.Credit }, []int{128 * K}, trial{backends.Send, 2, 1, 64 * K}},
+		{"Frame", func(t *tuning.Table) *int { return &t.Frame }, []int{64 * K, 8 * M}, trial{backends.Send, 2, 2, 8 * M}},
+		{"Access", func(t *tuning.Table) *int { return &t.Access }, []int{32 * K, 512 * K}, trial{backends.Put, 2, 2, 8 * M}},
+		{"Small", func(t *tuning.Table) *int { return &t.Small }, []int{0}, trial{backends.AllReduce, 2, 2, 64 * K}},
+		{"Segment", func(t *tuning.Table) *int { return &t.Segment }, []int{256 * K, 4 * M}, trial{backends.AllReduce, 2, 2, 8 * M}},
+		{"Fold", func(t *tuning.Table) *int { return &t.Fold }, []int{64 * K}, trial{backends.AllReduce, 2, 2, 8 * M}},
 	} {
-		for _, value := range append([]int{*tc.entry(&defaultTuning)}, tc.others...) {
-			changed := defaultTuning
+		for _, value := range append([]int{*tc.entry(&tuning.Default)}, tc.others...) {
+			changed := tuning.Default
 			*tc.entry(&changed) = value
 			b.Run(fmt.Sprintf("%s=%d/%v/bytes=%d", tc.name, value, tc.kind, tc.size), func(b *testing.B) {
-				tc.run(b, &engine{tuning: &changed}, strings.HasPrefix(tc.name, "direct"))
+				tc.run(b, &engine{tuning: &changed}, strings.HasPrefix(tc.name, "Direct"))
 			})
 		}
 	}

@@ -3,90 +3,118 @@ package lccl
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"sync"
-	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
+	"lccl/backends/lccl/internal/bootstrap"
+	"lccl/backends/lccl/internal/composite"
+	"lccl/backends/lccl/internal/fingerprint"
+	"lccl/backends/lccl/internal/interhost"
+	"lccl/backends/lccl/internal/intrahost"
+	"lccl/backends/lccl/internal/membership"
+	"lccl/backends/lccl/internal/network"
 	"lccl/backends/lccl/internal/p2p"
+	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/shm"
-	"lccl/backends/lccl/internal/spin"
-	"lccl/backends/lccl/internal/workers"
+	"lccl/backends/lccl/internal/topology"
+	"lccl/backends/lccl/internal/tuning"
 	"lccl/internal/clock"
+	"lccl/internal/fastpath"
 )
 
 // A communicator is one rank of a clique.
 type communicator struct {
+	tuning    *tuning.Table
 	clique    backends.Clique
 	rank      int
-	placement *placement
-	settings  settings
-	health    health
+	placement *topology.Placement
+	settings  settings.Settings
+	health    *membership.Health
 	bus       *shm.Member
+	network   *network.Network
 
-	host       *lockstep
-	remote     *remote // nil if all ranks are on this host
-	messages   *p2p.Matcher
-	windows    *windows
-	sparse     *sparseExecution // the one that is running, whose memory Close frees if it never ends
-	splits     int              // how many times the clique has been split
+	onHost      *intrahost.Lockstep
+	acrossHosts *interhost.Executor // nil if all ranks are on this host
+	composites  composite.Runner
+	messages    *p2p.Matcher
+	windows     *windows
+
+	splits     int // how many times the clique has been split
 	succession succession
 	closing    sync.Once
 }
 
-// newCommunicator takes over b's bus and node, unless it fails.
-func newCommunicator(b *builder, contacts [][]netip.AddrPort) (_ *communicator, err error) {
-	c := &communicator{clique: b.clique, rank: b.rank, placement: b.placement, settings: b.settings, bus: b.bus}
-	neighbors := b.placement.neighbors(b.rank)
-	c.health = health{rank: b.rank, size: b.size(), names: neighbors, bus: b.bus}
-	c.host = newLockstep(b.bus, &c.health, b.tuning, neighbors, b.placement.local[b.rank])
-	c.host.stripesFor = func() int { return 1 + b.tuning.idleCores(c) }
-	c.messages = p2p.New(&network{communicator: c}, b.rank, b.size(), b.tuning.limits(b.size()))
-	c.windows = newWindows(c)
-	c.health.stopWindows, c.host.symmetric = c.windows.Stop, c.windows.Locate
-	own := newShrinkListener(b.rank, b.size())
-	c.succession.shrinkListeners = []*shrinkListener{own}
-	c.succession.closing, c.succession.stop = context.WithCancelCause(context.Background())
-	if b.node != nil {
-		if c.remote, err = newRemote(c, b.node); err != nil {
-			return nil, err
-		}
-		c.health.remote = c.remote
-		own.stopListening = b.node.Close
-		b.node.Start(contacts, b.placement.watchLists(b.rank), c.remote, own.acceptor.Answer)
+// connect makes b's communicator, and returns when all ranks have theirs.
+func connect(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
+	c, err := newCommunicator(b)
+	if err != nil {
+		return nil, err
 	}
+	b.Bus, b.Node = nil, nil
+	if err = c.network.AwaitWatching(ctx); err == nil {
+		err = connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier})
+	}
+	b.Discard() // the segment's provider, which must close before the bus does
+	if err != nil {
+		_ = c.Close() // ours never fails
+		return nil, err
+	}
+	c.bus.Settle()
+	c.settings.Log("connected", "rank", c.rank, "ranks", c.Size(), "hosts", len(c.placement.Hosts),
+		"shares memory with", c.placement.Neighbors(c.rank), "listens at", c.network.Addresses())
 	return c, nil
 }
 
-// idleCores returns this rank's share of the cores that have nothing to do just now.
-func (c *communicator) idleCores() int {
-	cores, n := min(c.bus.HostCores, workers.Quota()), c.host.n
-	spare := min(c.settings.helpers, c.bus.OwnCores-1, cores/n-1)
-	if spare <= 0 {
-		return 0
+// newCommunicator takes over b's bus and node, unless it fails.
+func newCommunicator(b *bootstrap.Builder) (_ *communicator, err error) {
+	c := &communicator{tuning: b.Tuning, clique: b.Clique, rank: b.Rank, placement: b.Placement, settings: b.Settings, bus: b.Bus}
+	c.health = membership.NewHealth(c.placement, c.rank, c.bus)
+	c.windows = newWindows(c)
+	c.onHost = intrahost.New(intrahost.Config{
+		Bus: c.bus, Health: c.health, Tuning: c.tuning, Placement: c.placement, Rank: c.rank,
+		Helpers: c.settings.Helpers, Symmetric: c.windows.Locate,
+	})
+	if c.network, err = network.New(network.Config{
+		Clique: c.clique, Rank: c.rank, Placement: c.placement, Health: c.health, Bus: c.bus, Node: b.Node,
+		LastReached: c.onHost.LastReached,
+	}); err != nil {
+		return nil, err
 	}
-	// The host's ranks have come, or soon will. Others' helpers may be among the busy already.
-	return min(spare, max(cores-max(workers.Busy(), n), 0))
+	c.messages = p2p.New(c.network, c.rank, c.Size(), c.tuning.Limits(c.Size()))
+	c.composites = composite.Runner{Rank: c.rank, Size: c.Size(), Health: c.health, Start: c.startCollective}
+	c.health.Announce = c.network.Announce
+	c.health.Stop = func(cause error) {
+		c.windows.Stop(cause)
+		c.network.Wake()
+	}
+	own := newShrinkListener(c.rank, c.Size())
+	c.succession.shrinkListeners = []*shrinkListener{own}
+	c.succession.closing, c.succession.stop = context.WithCancelCause(context.Background())
+	if b.Node != nil {
+		c.acrossHosts = interhost.New(interhost.Config{
+			Rank: c.rank, Placement: c.placement, Tuning: c.tuning, Health: c.health,
+			Host: c.onHost, Endpoint: c.network.Endpoint, Progress: c.network.Progress,
+		})
+		own.stopListening = b.Node.Close
+		c.network.Start(b.Addresses, network.Services{Windows: c.windows.Serve, Drain: c.messages.Drain, Shrink: own.acceptor.Answer})
+	}
+	return c, nil
 }
 
 func (c *communicator) Rank() int { return c.rank }
 func (c *communicator) Size() int { return len(c.clique.Incarnations) }
 
-// isLocal reports whether peer shares memory with this rank.
-func (c *communicator) isLocal(peer int) bool {
-	return c.placement.host[peer] == c.placement.host[c.rank]
-}
-
 func (c *communicator) Start(op *backends.Op) (backends.Execution, error) {
 	// A message that has arrived can be received whatever has become of the other ranks.
-	if err := c.health.err(); err != nil && (op.Kind != backends.Recv || errors.Is(err, backends.ErrClosed)) {
+	if err := c.health.Err(); err != nil && (op.Kind != backends.Recv || errors.Is(err, backends.ErrClosed)) {
 		return nil, err
 	}
 	switch op.Kind {
 	case backends.Send:
 		// Ranks that exchange messages may never have to wait, and must learn of a death all the same.
-		if err := c.health.probe(clock.Now()); err != nil {
-			return nil, c.health.fail(err)
+		if err := c.Probe(); err != nil {
+			return nil, err
 		}
 		return c.messages.Start(op)
 	case backends.Recv:
@@ -94,77 +122,93 @@ func (c *communicator) Start(op *backends.Op) (backends.Execution, error) {
 	case backends.Put, backends.Get, backends.Signal, backends.WaitSignal, backends.Fence, backends.Quiet:
 		return c.windows.Start(op)
 	case backends.SparseAllReduce:
-		return c.startSparse(op)
+		return c.composites.SparseAllReduce(op)
 	default:
-		terms, counts := fingerprintOf(op)
+		terms, counts := fingerprint.Of(op)
 		return c.startCollective(op, terms, counts)
 	}
 }
 
-func (c *communicator) startCollective(op *backends.Op, terms fingerprint, counts []int) (backends.Execution, error) {
-	if c.remote != nil {
-		return c.remote.start(op, terms), nil
+func (c *communicator) startCollective(op *backends.Op, terms fingerprint.Fingerprint, counts []int) (backends.Execution, error) {
+	if c.acrossHosts != nil {
+		c.acrossHosts.Begin(op, terms)
+		return c.acrossHosts, nil
 	}
-	if err := c.host.begin(op, terms, counts); err != nil {
-		return nil, c.health.fail(err)
+	if err := c.onHost.Begin(op, terms, counts); err != nil {
+		return nil, c.health.Fail(err)
 	}
-	return (*hostExecution)(c.host), nil
+	return c.onHost, nil
 }
 
-// A hostExecution is a collective whose ranks are all on this host.
-type hostExecution lockstep
+// FastPath implements [fastpath.Provider].
+func (c *communicator) FastPath() fastpath.Path { return c.onHost }
 
-func (e *hostExecution) Advance(patience time.Duration) (bool, error) {
-	p := spin.For(patience, e.op.Unattended)
-	done, err := (*lockstep)(e).advance(&p)
-	if err != nil {
-		err = e.health.fail(err)
-	}
-	return done, err
+// Compare starts a collective that moves no data, and fails as op would if the ranks disagreed on it.
+func (c *communicator) Compare(op *backends.Op) (backends.Execution, error) {
+	return c.composites.Compare(op)
 }
 
-func (e *hostExecution) Awaited() ([]int, string) { return (*lockstep)(e).awaited() }
-
-// blamingSelf lays a fault that names no rank at this one, which cannot do what is given.
-func (c *communicator) blamingSelf(what string, err error) error {
-	if fault, ok := errors.AsType[*backends.Fault](err); ok && len(fault.Ranks) == 0 {
-		return backends.Faultf(fault.Class, []int{c.rank}, "rank %d cannot %s: %s", c.rank, what, fault.Detail)
-	}
-	return err
+// Flush implements [backends.Flusher].
+func (c *communicator) Flush() backends.Execution {
+	return c.network.Flush(network.Unfinished{
+		Closed:           func() error { return context.Cause(c.succession.closing) },
+		Puts:             c.windows.Unconfirmed,
+		CollectiveFailed: func() bool { return c.acrossHosts.Failed() },
+	})
 }
 
 func (c *communicator) Abort(cause error) {
 	if cause == nil {
 		cause = backends.ErrAborted
 	}
-	_ = c.health.fail(cause)
+	_ = c.health.Fail(cause)
 }
 
-func (c *communicator) Err() error { return c.health.check() }
+func (c *communicator) Err() error { return c.health.Check() }
+
+// HasLeft reports whether rank is on this host, and has left in good order. It is not called during or after Close.
+func (c *communicator) HasLeft(rank int) bool {
+	return c.network.IsLocal(rank) && c.bus.Left(c.placement.Local[rank])
+}
+
+// Whereabouts returns a number for rank's host, and its process.
+func (c *communicator) Whereabouts(rank int) (host int, process backends.Incarnation) {
+	return c.placement.Host[rank], c.clique.Incarnations[rank]
+}
+
+// Probe is a cheap Err, which may be 0.1 s late to see a death. It is not called during or after Close.
+func (c *communicator) Probe() error {
+	if err := c.health.Probe(clock.Now()); err != nil {
+		return c.health.Fail(err)
+	}
+	return nil
+}
+
+// Heard is Probe, but does not look for deaths.
+func (c *communicator) Heard() error { return c.health.Err() }
 
 func (c *communicator) Close() error {
 	c.closing.Do(func() {
 		// Once a failure is recorded, nothing but a running operation touches the bus.
 		left := backends.Faultf(backends.ErrClosed, nil, "rank %d has left the group", c.rank)
 		c.succession.end(left)
-		cause := c.health.fail(left)
+		cause := c.health.Fail(left)
 		c.messages.Close(cause)
 		c.windows.close()
 		if !errors.Is(cause, backends.ErrClosed) {
 			c.bus.Leave()
 		}
-		if c.remote != nil {
-			c.remote.close()
+		c.network.Close()
+		if c.acrossHosts != nil {
+			c.acrossHosts.Close()
 		}
-		c.host.close()
-		if c.sparse != nil {
-			c.sparse.release()
-		}
+		c.onHost.Close()
+		c.composites.Close()
 		c.bus.Close()
 		for _, s := range c.succession.shrinkListeners {
 			s.release()
 		}
-		// A successor's shrinkListener keeps this communicator in memory, which must not keep its own forebears.
+		// A successor's listener keeps this communicator in memory, which must not keep its own forebears.
 		c.succession.shrinkListeners = nil
 	})
 	return nil

@@ -9,24 +9,25 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/backendtest"
+	"lccl/backends/lccl/internal/tuning"
 	"lccl/store"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // tinyTuning makes inputs of a few hundred bytes take every path, and wrap every buffer.
-var tinyTuning = tuning{
-	oneStep: 96, minChunk: 32, maxChunk: 256, depth: 4, twoStepChunk: 128, broadcastChunk: 512,
-	minBroadcast: 64, homeward: 128, slot: 1024, uncached: 512, helped: 1024, team: 3, direct: 256, directChunk: 208, access: 96,
-	idleCores: func(c *communicator) int { return map[int]int{1: 2}[c.rank] },
-	rings:     2048, credit: 2048, eager: 80, frame: 160, cargo: 128, segment: 512, fold: 48, directWeave: 64,
+var tinyTuning = tuning.Table{
+	OneStep: 96, MinChunk: 32, MaxChunk: 256, Depth: 4, TwoStepChunk: 128, BroadcastChunk: 512,
+	MinBroadcast: 64, KeepSlots: 128, Slot: 1024, Uncached: 512, Helped: 1024, Team: 3, Direct: 256, DirectChunk: 208, Access: 96,
+	Helpers: func(rank int) int { return map[int]int{1: 2}[rank] },
+	Rings:   2048, Credit: 2048, Eager: 80, Frame: 160, Small: 128, Segment: 512, Fold: 48, DirectWeave: 64,
 }
 
 // onHosts returns options that put each rank on the host given, with TCP over loopback between them.
-func onHosts(tuning *tuning, thresholds []int, host func(rank, size int) int, env map[string]string) backendtest.Options {
+func onHosts(table *tuning.Table, thresholds []int, host func(rank, size int) int, env map[string]string) backendtest.Options {
 	meeting := store.NewMemory()
 	return backendtest.Options{
-		New: func() backends.Collectives { return &engine{tuning: tuning} }, Host: host, Thresholds: thresholds,
+		New: func() backends.Collectives { return &engine{tuning: table} }, Host: host, Thresholds: thresholds,
 		Config: func(rank, size int) backends.Config {
 			return backends.Config{Store: meeting, Getenv: environment(host(rank, size), env)}
 		},
@@ -62,7 +63,7 @@ func TestConformanceAcrossHosts(t *testing.T) {
 			}
 			return mixed(rank, size)
 		}
-		backendtest.Run(t, onHosts(&defaultTuning, []int{4 << 10, 64 << 10}, lopsided, env))
+		backendtest.Run(t, onHosts(&tuning.Default, []int{4 << 10, 64 << 10}, lopsided, env))
 	})
 }
 

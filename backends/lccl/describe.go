@@ -17,15 +17,17 @@ import (
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/kernels"
+	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/shm"
 	"lccl/backends/lccl/internal/transport/tcp"
+	"lccl/backends/lccl/internal/tuning"
 	"lccl/internal/nvml"
 	"lccl/internal/setting"
 )
 
 const (
 	descriptionFormat = 1
-	// traceDirectory is read by process groups, and every other setting by readSettings or [setting.ReadGPU].
+	// traceDirectory is read by process groups, and every other setting by settings.Read or [setting.ReadGPU].
 	traceDirectory = "LCCL_TRACE_DIR"
 )
 
@@ -67,12 +69,12 @@ func Describe(environment []string) ([]byte, error) {
 		known[name] = true
 		return values[name]
 	}
-	s, _ := readSettings(note) // each is checked alone below
+	s, _ := settings.Read(note) // each is checked alone below
 	_, _ = setting.ReadGPU(note)
 	names := slices.AppendSeq(slices.Collect(maps.Keys(known)), maps.Keys(values))
 	slices.Sort(names)
 
-	addresses, networkErr := tcp.Describe(s.interfaces)
+	addresses, networkErr := tcp.Describe(s.Interfaces)
 	d := description{
 		Format: descriptionFormat, Go: runtime.Version(), Kernels: kernels.InstructionSet(),
 		SharedMemoryProblem: problem(trySharedMemory()), NetworkProblem: problem(networkErr), Addresses: addresses,
@@ -103,9 +105,9 @@ func checkSetting(name, value string) error {
 	if _, err := setting.ReadGPU(alone); err != nil {
 		return err
 	}
-	s, err := readSettings(alone)
-	if s.interfaces != "" {
-		_, err = tcp.Describe(s.interfaces)
+	s, err := settings.Read(alone)
+	if s.Interfaces != "" {
+		_, err = tcp.Describe(s.Interfaces)
 	}
 	return err
 }
@@ -138,7 +140,7 @@ func trySharedMemory() error {
 	if err != nil {
 		return err
 	}
-	member, err := provider.Host(defaultTuning.geometry(2))
+	member, err := provider.Host(tuning.Default.Geometry(2))
 	provider.Close()
 	if err == nil {
 		member.Close()

@@ -140,7 +140,7 @@ func TestJobGoesOnAmongStrangers(t *testing.T) {
 	before := liveHeap()
 	var last net.Conn
 	for i := range 600 {
-		conn, err := net.Dial("tcp", comms[i%2].(*communicator).remote.addresses()[0].String())
+		conn, err := net.Dial("tcp", comms[i%2].(*communicator).network.Addresses()[0].String())
 		require.NoError(t, err)
 		defer conn.Close()
 		last = conn

@@ -94,7 +94,7 @@ func TestManyHosts(t *testing.T) {
 			if fewest == 0 {
 				fewest = trips
 			}
-			// With 16 ranks, none has both a parent and all eight children on the noticeboard.
+			// With 16 ranks, none has both a parent and all eight children in the store's tree.
 			const oneReadPerTopic = 3
 			assert.LessOrEqual(t, trips, fewest+oneReadPerTopic)
 			requireSum(t, comms, 1, 3)

@@ -12,6 +12,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
+	"lccl/backends/lccl/internal/bootstrap"
 	"lccl/backends/lccl/internal/membership/consensus"
 	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
@@ -79,8 +80,8 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 	defer context.AfterFunc(s.closing, func() { cancel(context.Cause(s.closing)) })()
 	cause := context.Cause(s.closing)
 	if cause == nil {
-		_ = c.health.check() // a death that has yet to be noticed is the better cause
-		cause = c.health.fail(backends.Faultf(backends.ErrAborted, []int{c.rank}, "rank %d is shrinking the group", c.rank))
+		_ = c.health.Check() // a death that has yet to be noticed is the better cause
+		cause = c.health.Fail(backends.Faultf(backends.ErrAborted, []int{c.rank}, "rank %d is shrinking the group", c.rank))
 	}
 	if errors.Is(cause, backends.ErrClosed) {
 		return backends.Shrunk{}, cause
@@ -158,17 +159,17 @@ func (c *communicator) handOver(verdict consensus.Proposal, built candidates) *c
 
 // supersede leaves a mark for a rank that comes after the others have ended, and their listeners with them.
 func (c *communicator) supersede() {
-	if c.bus.Supersede(); c.remote != nil {
-		c.remote.node.Supersede()
+	if c.bus.Supersede(); c.network.Node != nil {
+		c.network.Node.Supersede()
 	}
 }
 
 func (c *communicator) superseded() bool {
-	return c.bus.Superseded() || c.remote != nil && c.remote.node.Superseded()
+	return c.bus.Superseded() || c.network.Node != nil && c.network.Node.Superseded()
 }
 
 func (c *communicator) secret() auth.Secret {
-	return auth.NewSecret(c.clique.ID, c.settings.passphrase)
+	return auth.NewSecret(c.clique.ID, c.settings.Passphrase)
 }
 
 // leaveOutAllBut comes before this rank does anything by which members could go on without the other ranks.
@@ -178,46 +179,46 @@ func (c *communicator) leaveOutAllBut(members []int) {
 		if _, isMember := slices.BinarySearch(members, rank); isMember {
 			continue
 		}
-		if others = append(others, rank); c.isLocal(rank) {
-			c.bus.LeaveOut(c.placement.local[rank])
+		if others = append(others, rank); c.network.IsLocal(rank) {
+			c.bus.LeaveOut(c.placement.Local[rank])
 		}
 	}
-	if c.remote != nil {
-		c.remote.node.LeaveOut(others)
+	if c.network.Node != nil {
+		c.network.Node.LeaveOut(others)
 	}
 }
 
 // hasEnded reports whether a rank of this host has died or left.
 func (c *communicator) hasEnded(peer int) bool {
-	local := c.placement.local[peer]
+	local := c.placement.Local[peer]
 	return c.bus.Left(local) || c.bus.Died(local)
 }
 
 // isGone is a [consensus.Plan]'s Gone.
 func (c *communicator) isGone(peer int) bool {
-	if c.isLocal(peer) {
-		return c.hasEnded(peer) && !c.bus.LeftOutBy(c.placement.local[peer])
+	if c.network.IsLocal(peer) {
+		return c.hasEnded(peer) && !c.bus.LeftOutBy(c.placement.Local[peer])
 	}
-	return c.remote.node.Gone(peer)
+	return c.network.Node.Gone(peer)
 }
 
 func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
-	if c.remote == nil {
+	if c.network.Node == nil {
 		return c.succession.shrinkListeners[0].acceptor.CallLocally(ctx, c.secret(), peer, func() bool { return c.hasEnded(peer) })
 	}
 	if c.isGone(peer) && !c.superseded() { // it has no verdict to tell, and its host may be slow to say so
 		return nil, consensus.ErrEnded
 	}
-	conn, err := c.remote.node.CallToShrink(ctx, peer)
+	conn, err := c.network.Node.CallToShrink(ctx, peer)
 	if errors.Is(err, backends.ErrUnreachable) {
 		// If peer has ended, the proof of it is on its way. A rank that was stopped has yet to read it.
 		ctx, cancel := context.WithTimeout(ctx, tcp.ProofTime)
 		defer cancel()
 		_ = poll.Until(ctx, func() (bool, error) { // without the proof, peer is silent
-			if c.isLocal(peer) {
+			if c.network.IsLocal(peer) {
 				return c.hasEnded(peer), nil
 			}
-			return !c.remote.node.Watches(peer), nil
+			return !c.network.Node.Watches(peer), nil
 		})
 	}
 	return conn, err
@@ -226,11 +227,11 @@ func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWrite
 func (c *communicator) buildSuccessor(ctx context.Context, proposal consensus.Proposal, share consensus.Share) (*communicator, error) {
 	c.leaveOutAllBut(proposal.Members)
 	b := c.childOf("shrink", []byte(proposal.Nonce), proposal.Members)
-	defer b.discard()
-	var mine contact
-	if len(b.placement.hosts) > 1 {
+	defer b.Discard()
+	var mine bootstrap.Contact
+	if len(b.Placement.Hosts) > 1 {
 		var err error
-		if mine, err = b.ownContact(); err != nil {
+		if mine, err = b.Listen(); err != nil {
 			return nil, err
 		}
 	}
@@ -239,7 +240,7 @@ func (c *communicator) buildSuccessor(ctx context.Context, proposal consensus.Pr
 	if err != nil {
 		return nil, err
 	}
-	next, err := b.connectChild(ctx, decodeContacts(all))
+	next, err := connectChild(ctx, b, bootstrap.DecodeContacts(all))
 	if err != nil {
 		return nil, inParentsTerms(err, proposal.Members)
 	}

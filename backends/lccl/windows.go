@@ -13,7 +13,6 @@ import (
 	"lccl/backends/lccl/internal/rma"
 	"lccl/backends/lccl/internal/shm"
 	"lccl/backends/lccl/internal/spin"
-	"lccl/internal/clock"
 )
 
 // windowShape marks the collectives that make a window, so that they match no others.
@@ -22,14 +21,14 @@ const windowShape = 0x77696e646f77
 // windows makes a communicator's windows, and is their [rma.Network].
 type windows struct {
 	*rma.Exchange
-	network network
-	made    uint32
-	server  *auth.Server // nil until a window is registered
+	comm   *communicator
+	made   uint32
+	server *auth.Server // nil until a window is registered
 }
 
 func newWindows(c *communicator) *windows {
-	w := &windows{network: network{communicator: c}}
-	w.Exchange = rma.New(w, c.rank, c.Size(), rma.Sizes{Frame: c.host.tuning.access, Uncached: c.host.tuning.uncached})
+	w := &windows{comm: c}
+	w.Exchange = rma.New(w, c.rank, c.Size(), rma.Sizes{Frame: c.tuning.Access, Uncached: c.tuning.Uncached})
 	return w
 }
 
@@ -42,7 +41,7 @@ func (w *windows) close() {
 
 // NewWindow implements [backends.Windower].
 func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) (backends.Window, error) {
-	if err := c.health.err(); err != nil {
+	if err := c.health.Err(); err != nil {
 		return nil, err
 	}
 	c.windows.made++
@@ -52,7 +51,7 @@ func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) 
 	}
 	window, err := open(ctx, c.windows.made, spec)
 	if err != nil {
-		return nil, c.health.fail(c.blamingSelf("make its window", err))
+		return nil, c.health.Fail(c.health.Blaming("make its window", err))
 	}
 	if err := c.meet(ctx); err != nil { // no rank may use the window before all have it
 		window.Release()
@@ -60,6 +59,8 @@ func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) 
 	}
 	return window, nil
 }
+
+func (c *communicator) neighbors() []int { return c.placement.Neighbors(c.rank) }
 
 func (c *communicator) meet(ctx context.Context) error {
 	return connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier, Shape: windowShape})
@@ -87,7 +88,7 @@ func (c *communicator) agreeOn(ctx context.Context, spec backends.WindowSpec) er
 }
 
 func (c *communicator) windowSecret(id uint32) auth.Secret {
-	clique := auth.NewSecret(c.clique.ID, c.settings.passphrase)
+	clique := auth.NewSecret(c.clique.ID, c.settings.Passphrase)
 	return auth.Secret(clique.Derive("window", binary.LittleEndian.AppendUint32(nil, id)))
 }
 
@@ -96,7 +97,7 @@ func (c *communicator) register(ctx context.Context, id uint32, spec backends.Wi
 	if err := c.agreeOn(ctx, spec); err != nil {
 		return nil, err
 	}
-	if w.server == nil && c.host.n > 1 {
+	if w.server == nil && len(c.neighbors()) > 1 {
 		if w.server, err = w.ListenLocally(c.windowSecret(0)); err != nil {
 			return nil, err
 		}
@@ -107,10 +108,10 @@ func (c *communicator) register(ctx context.Context, id uint32, spec backends.Wi
 func (c *communicator) allocate(ctx context.Context, id uint32, spec backends.WindowSpec) (backends.Window, error) {
 	heap, err := c.shareHeap(ctx, c.windowSecret(id), spec)
 	if err == nil {
-		err = heap.Reserve(ctx, c.host.me)
+		err = heap.Reserve(ctx, c.placement.Local[c.rank])
 	}
 	if err == nil {
-		return c.windows.Adopt(id, spec, heap, c.host.names), nil
+		return c.windows.Adopt(id, spec, heap, c.neighbors()), nil
 	}
 	if heap != nil {
 		heap.Close()
@@ -120,9 +121,9 @@ func (c *communicator) allocate(ctx context.Context, id uint32, spec backends.Wi
 
 // shareHeap returns when all ranks have mapped their host's heap. It may return a heap with an error.
 func (c *communicator) shareHeap(ctx context.Context, secret auth.Secret, spec backends.WindowSpec) (heap *shm.Heap, err error) {
-	host, size := c.host, rma.ShareSize(spec)
+	neighbors, me, size := c.neighbors(), c.placement.Local[c.rank], rma.ShareSize(spec)
 	var provider *shm.Provider
-	if host.me == 0 && host.n > 1 {
+	if me == 0 && len(neighbors) > 1 {
 		if provider, err = shm.NewProvider(secret, c.rank); err != nil {
 			return nil, err
 		}
@@ -131,16 +132,16 @@ func (c *communicator) shareHeap(ctx context.Context, secret auth.Secret, spec b
 	if err := c.agreeOn(ctx, spec); err != nil {
 		return nil, err
 	}
-	if host.me == 0 {
-		heap, err = shm.NewHeap(host.n, size)
+	if me == 0 {
+		heap, err = shm.NewHeap(len(neighbors), size)
 	} else {
-		heap, err = shm.JoinHeap(ctx, secret, host.names[0], host.me, host.n, size)
+		heap, err = shm.JoinHeap(ctx, secret, neighbors[0], me, len(neighbors), size)
 	}
 	switch _, isFault := errors.AsType[*backends.Fault](err); {
 	case isFault: // the others hear of it before the provider closes
-		return nil, c.health.fail(c.blamingSelf("make its window", err))
+		return nil, c.health.Fail(c.health.Blaming("make its window", err))
 	case err != nil && ctx.Err() != nil:
-		return nil, connecting.GivenUp(ctx, host.names[:1], fmt.Sprint("rank ", host.names[0]))
+		return nil, connecting.GivenUp(ctx, neighbors[:1], fmt.Sprint("rank ", neighbors[0]))
 	case err != nil:
 		return nil, c.leaderLost(err)
 	case provider != nil:
@@ -154,47 +155,42 @@ func (c *communicator) leaderLost(cause error) error {
 	if err := c.Err(); err != nil {
 		return err
 	}
-	leader := c.host.names[0]
+	leader := c.neighbors()[0]
 	return backends.Faultf(backends.ErrPeerLost, []int{leader}, "rank %d did not hand over the window: %v", leader, cause)
 }
 
 // Dial implements [rma.Network].
 func (w *windows) Dial(ctx context.Context, peer int) (rma.Conn, error) {
-	if w.network.isLocal(peer) {
-		return w.DialLocally(ctx, w.network.windowSecret(0), peer)
+	if w.comm.network.IsLocal(peer) {
+		return w.DialLocally(ctx, w.comm.windowSecret(0), peer)
 	}
-	return w.network.remote.node.Access(ctx, peer)
+	return w.comm.network.Node.Access(ctx, peer)
 }
 
 // Explain implements [rma.Network].
 func (w *windows) Explain(peer int, cause error) error {
-	if w.network.isLocal(peer) { // only the peer's own end breaks a Unix socket
+	if w.comm.network.IsLocal(peer) { // only the peer's own end breaks a Unix socket
 		return nil
 	}
-	return w.network.remote.node.Explain(peer, cause)
+	return w.comm.network.Node.Explain(peer, cause)
 }
 
 // Left implements [rma.Network].
 func (w *windows) Left(peer int) (left, known bool) {
-	if w.network.isLocal(peer) {
-		return w.network.Left(peer), true
+	if w.comm.network.IsLocal(peer) {
+		return w.comm.network.Left(peer), true
 	}
-	return w.network.remote.node.HasLeft(peer), false
+	return w.comm.network.Node.HasLeft(peer), false
 }
 
 // Probe implements [rma.Network].
-func (w *windows) Probe() error {
-	if err := w.network.health.probe(clock.Now()); err != nil {
-		return w.Fail(err)
-	}
-	return nil
-}
+func (w *windows) Probe() error { return w.comm.Probe() }
 
 // Fail implements [rma.Network].
-func (w *windows) Fail(cause error) error { return w.network.Fail(cause) }
+func (w *windows) Fail(cause error) error { return w.comm.network.Fail(cause) }
 
 // Behind implements [rma.Network].
-func (w *windows) Behind(peer int) ([]int, string) { return w.network.Behind(peer) }
+func (w *windows) Behind(peer int) ([]int, string) { return w.comm.network.Behind(peer) }
 
 // Manner implements [rma.Network].
-func (w *windows) Manner() spin.Manner { return w.network.bus.Manner() }
+func (w *windows) Manner() spin.Manner { return w.comm.bus.Manner() }

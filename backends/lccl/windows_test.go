@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/tuning"
 )
 
 // The signals of a worker's window.
@@ -297,14 +298,14 @@ func TestWindowWithoutMemoryIsAnError(t *testing.T) {
 func TestOnlySymmetricTensorsAreReadInPlace(t *testing.T) {
 	for _, kind := range []backends.Kind{backends.AllReduce, backends.AllGather, backends.ReduceScatter, backends.Broadcast} {
 		for _, symmetric := range []int{0, 1, 2} {
-			trial := trial{kind, 2, 1, 2 * defaultTuning.direct}
-			comms := trial.connect(t, &engine{tuning: &defaultTuning})
+			trial := trial{kind, 2, 1, 2 * tuning.Default.Direct}
+			comms := trial.connect(t, &engine{tuning: &tuning.Default})
 			var running sync.WaitGroup
 			for rank, c := range comms {
 				running.Go(func() {
 					program := trial.program(t, c, rank < symmetric)
 					assert.NoError(t, finishOp(c.Start(&program[0])))
-					assert.Equal(t, symmetric == 2, len(c.(*communicator).host.direct.ins) > 0, "%v, %d symmetric", kind, symmetric)
+					assert.Equal(t, symmetric == 2, c.(*communicator).onHost.HasReadInPlace(), "%v, %d symmetric", kind, symmetric)
 					assert.NoError(t, c.Close())
 				})
 			}

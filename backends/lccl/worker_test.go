@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/tuning"
 	"lccl/store"
 )
 
@@ -112,8 +113,8 @@ func TestWorker(t *testing.T) {
 	if os.Getenv(workerVariable) == "" {
 		t.Skip("other tests run this in a process of its own")
 	}
-	tuning := defaultTuning
-	w := &worker{engine: &engine{tuning: &tuning}}
+	table := tuning.Default
+	w := &worker{engine: &engine{tuning: &table}}
 	require.NoError(t, json.Unmarshal([]byte(os.Getenv(workerVariable)), w))
 	client, err := store.Open(t.Context(), "file://"+w.StorePath, w.Rank)
 	require.NoError(t, err)
@@ -210,7 +211,7 @@ func (w *worker) follow(o order, r *reply) error {
 	case "run cramped":
 		return w.runCramped(backends.Kind(o.N))
 	case "halve the rings":
-		w.engine.tuning.rings /= 2
+		w.engine.tuning.Rings /= 2
 	default:
 		return w.followOnLeaving(o, r)
 	}

@@ -6,11 +6,14 @@ package fastpath
 
 import "lccl/backends"
 
-// A Communicator has a fast path for an [backends.AllReduce] of contiguous
-// buffers, with any op but [backends.PremulSum]. Ranks need not all take it.
-type Communicator interface {
-	// FastPathLimit returns the most bytes that the fast path takes, which may be 0.
-	FastPathLimit() int
+// A Provider is a [backends.Communicator] that has a fast path.
+type Provider interface{ FastPath() Path }
+
+// A Path runs an [backends.AllReduce] of contiguous buffers, with any
+// op but [backends.PremulSum]. Ranks need not all take it.
+type Path interface {
+	// Limit returns the most bytes that the fast path takes, which may be 0.
+	Limit() int
 	// Publish begins collective seq, unless it returns false.
 	Publish(seq uint64, dtype backends.DType, op backends.ReduceOp, in []byte) bool
 	// Finish follows Publish, with the same in, and waits for a few microseconds at most. If it

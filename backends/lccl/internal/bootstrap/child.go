@@ -1,0 +1,46 @@
+package bootstrap
+
+import (
+	"context"
+	"slices"
+
+	"lccl/backends"
+	"lccl/backends/lccl/internal/auth"
+	"lccl/backends/lccl/internal/settings"
+	"lccl/backends/lccl/internal/topology"
+	"lccl/backends/lccl/internal/tuning"
+)
+
+// A Parent is a clique whose ranks make another, by a split or a shrink. It carries
+// their contacts, so they need no store, and they keep its hosts and settings.
+type Parent struct {
+	Tuning     *tuning.Table
+	Clique     backends.Clique
+	Rank       int
+	Settings   settings.Settings
+	Placement  *topology.Placement
+	OneMachine bool
+}
+
+// Child returns the Builder of a clique of members. Kind and name tell it from p's other children.
+func (p Parent) Child(kind string, name []byte, members []int) *Builder {
+	// Every member derives the same new id, which no stranger can.
+	child := backends.Clique{ID: auth.NewSecret(p.Clique.ID, "").Derive(kind, name)}
+	for _, r := range members {
+		child.Incarnations = append(child.Incarnations, p.Clique.Incarnations[r])
+	}
+	b := New(p.Tuning, child, slices.Index(members, p.Rank), p.Settings)
+	b.Placement = topology.Place(len(members), func(rank int) int { return p.Placement.Host[members[rank]] })
+	b.oneMachine = p.OneMachine
+	return b
+}
+
+// Attach is Meet for a child. If its ranks are on several hosts, contacts has each one's [Builder.Listen].
+func (b *Builder) Attach(ctx context.Context, contacts []Contact) (err error) {
+	if len(b.Placement.Hosts) > 1 {
+		if b.Addresses, err = addressesOf(contacts); err != nil {
+			return err
+		}
+	}
+	return b.attachKnown(ctx)
+}

@@ -1,0 +1,231 @@
+package plan
+
+import (
+	"slices"
+
+	"lccl/backends"
+	"lccl/backends/lccl/internal/topology"
+	"lccl/backends/lccl/internal/tuning"
+	"lccl/internal/digest"
+)
+
+// A Request is all that a plan depends on, of one rank's share of a collective.
+type Request struct {
+	Shape
+	// These are as in [backends.Op].
+	InCounts, OutCounts []int
+}
+
+// A Shape is the part of a Request that can be a map's key.
+type Shape struct {
+	Kind  backends.Kind
+	DType backends.DType
+	Op    backends.ReduceOp
+	Root  int
+	// These are in bytes. A rank that has no such buffer has 0.
+	InSize, OutSize int
+	// InPlace is set for an all-to-all whose input is its output.
+	InPlace bool
+}
+
+// RequestOf returns op's.
+func RequestOf(op *backends.Op) Request {
+	return Request{Shape{
+		Kind: op.Kind, DType: op.DType, Op: op.Reduce, Root: op.Peer, InSize: op.In.Size(), OutSize: op.Out.Size(),
+		InPlace: op.Kind == backends.AllToAll && op.In.Size() > 0 && op.In.Equal(op.Out),
+	}, op.InCounts, op.OutCounts}
+}
+
+// An algorithm sets a plan's agreement and data.
+type algorithm struct {
+	name    string
+	applies func(*Plan) bool
+	prepare func(*Plan)
+}
+
+// algorithms is the one table that chooses: the first that applies is taken. All ranks that
+// agree on an operation must take the same, so a condition may use only what they compare.
+var algorithms = []algorithm{
+	{"barrier", func(p *Plan) bool { return p.Kind == backends.Barrier }, (*Plan).barrier},
+	{"direct exchange", func(p *Plan) bool {
+		return p.Kind == backends.Gather || p.Kind == backends.Scatter || p.Kind == backends.AllToAll
+	}, (*Plan).exchange},
+	{"small all_gather", func(p *Plan) bool {
+		return p.Kind == backends.AllGather && p.OutSize <= p.tuning.Small
+	}, (*Plan).smallAllGather},
+	{"small broadcast", func(p *Plan) bool {
+		return p.Kind == backends.Broadcast && p.InSize <= p.tuning.Small
+	}, (*Plan).smallBroadcast},
+	{"small reduction", func(p *Plan) bool {
+		return p.Op != 0 && p.InSize <= p.tuning.Small/(len(p.placement.Hosts)-1) && !p.needsAllRanks()
+	}, (*Plan).smallReduction},
+	{"segments", func(*Plan) bool { return true }, (*Plan).segments},
+}
+
+// A Plan is one rank's steps in a collective, in stages. A large operation has many, so each is built when it is first needed.
+type Plan struct {
+	Request
+	*Planner
+	// Algorithm is the name of the one that was chosen.
+	Algorithm string
+	// Stages is how many there are.
+	Stages int
+	// Weights are the factors of a Reduce step whose Op is PremulSum.
+	Weights []float64
+	// Sent and Expected are this rank's parts for and from each rank, in a gather, scatter or all-to-all.
+	Sent, Expected []Range
+	// Balance is the sum of those parts' [fingerprint.BalanceOf].
+	Balance uint64
+
+	// agreement builds stage 0, and data each later one, counting from 0 again.
+	agreement func(*Stage)
+	data      func(s *Stage, index int)
+	built     map[int]*Stage
+}
+
+// Stage returns one of the plan's stages, which must not be changed.
+func (p *Plan) Stage(index int) *Stage {
+	if s := p.built[index]; s != nil {
+		return s
+	}
+	s := new(Stage)
+	if index == 0 {
+		p.agreement(s)
+	} else {
+		p.data(s, index-1)
+	}
+	weight := 0
+	for _, step := range s.Steps {
+		weight += stepWeight + len(step.From) + len(step.To)
+	}
+	if p.admit(weight) {
+		p.built[index] = s
+	} else {
+		clear(p.built)
+	}
+	return s
+}
+
+// needsAllRanks reports whether the operation is an integer mean, which is exact only if taken in one go.
+func (p *Plan) needsAllRanks() bool {
+	return p.Op == backends.Avg && !p.DType.Supports(backends.PremulSum)
+}
+
+// acrossHosts returns the reduction that combines the hosts' own results, and sets its weights.
+func (p *Plan) acrossHosts(placement *topology.Placement) backends.ReduceOp {
+	switch {
+	case p.Op == backends.PremulSum:
+		return backends.Sum
+	case p.Op == backends.Avg && placement.Fewest*len(placement.Hosts) != placement.Size():
+		p.Weights = make([]float64, len(placement.Hosts))
+		for h, ranks := range placement.Hosts {
+			p.Weights[h] = float64(len(ranks)) / float64(placement.Size())
+		}
+		return backends.PremulSum
+	}
+	return p.Op
+}
+
+func (p *Plan) in() Range  { return Range{In, 0, p.InSize} }
+func (p *Plan) out() Range { return Range{Out, 0, p.OutSize} }
+
+// parts cuts whole into a part for each rank. Nil counts mean equal ones.
+func (p *Plan) parts(whole Range, counts []int) []Range {
+	parts, offset := make([]Range, p.placement.Size()), whole.Offset
+	for r := range parts {
+		size := whole.Size / len(parts)
+		if counts != nil {
+			size = counts[r] * p.DType.Size()
+		}
+		parts[r] = Range{whole.Area, offset, size}
+		offset += size
+	}
+	return parts
+}
+
+// onlyFor returns parts of which rank's is whole, and the others are empty.
+func (p *Plan) onlyFor(rank int, whole Range) []Range {
+	parts := make([]Range, p.placement.Size())
+	parts[rank] = whole
+	return parts
+}
+
+// join returns the parts of ranks, end to end, and their lengths in elements.
+func (p *Plan) join(parts []Range, ranks []int) (Span, []int) {
+	chosen, counts := make([]Range, len(ranks)), make([]int, len(ranks))
+	for i, r := range ranks {
+		chosen[i], counts[i] = parts[r], p.DType.Count(parts[r].Size)
+	}
+	return spanOf(chosen...), counts
+}
+
+// A Planner makes and keeps one rank's plans, for a placement of several hosts.
+type Planner struct {
+	placement *topology.Placement
+	tuning    *tuning.Table
+	rank      int
+	// home is the rank's host, and neighbors are that host's ranks.
+	home      int
+	neighbors []int
+	// apart is the placement for a reduction that cannot be done host by host. It is made when needed.
+	apart *topology.Placement
+
+	plans  map[key]*Plan
+	weight int
+}
+
+type key struct {
+	Shape
+	counts uint64 // a digest
+}
+
+// The weight of a plan counts its ranges, each of about 24 bytes.
+const (
+	stepWeight = 6
+	// maxWeight keeps the cache under a MiB.
+	maxWeight = 1 << 15
+)
+
+// NewPlanner returns rank's Planner.
+func NewPlanner(placement *topology.Placement, t *tuning.Table, rank int) *Planner {
+	return &Planner{
+		placement: placement, tuning: t, rank: rank, home: placement.Host[rank], neighbors: placement.Neighbors(rank),
+		plans: map[key]*Plan{},
+	}
+}
+
+// For returns the plan for r. A training loop repeats a few requests, so it is mostly one that was made before.
+func (pl *Planner) For(r Request) *Plan {
+	k := key{r.Shape, digest.Of(digest.Of(0, r.InCounts...), r.OutCounts...)}
+	if p := pl.plans[k]; p != nil && slices.Equal(p.InCounts, r.InCounts) && slices.Equal(p.OutCounts, r.OutCounts) {
+		return p
+	}
+	r.InCounts, r.OutCounts = slices.Clone(r.InCounts), slices.Clone(r.OutCounts)
+	p := &Plan{Request: r, Planner: pl, Stages: 1, built: map[int]*Stage{}}
+	chosen := algorithms[slices.IndexFunc(algorithms, func(a algorithm) bool { return a.applies(p) })]
+	p.Algorithm = chosen.name
+	chosen.prepare(p)
+	pl.admit(stepWeight + 3*pl.placement.Size())
+	pl.plans[k] = p
+	return p
+}
+
+// admit counts something that is to be cached. If that is too much, it empties the cache and returns false.
+func (pl *Planner) admit(weight int) bool {
+	if pl.weight += weight; pl.weight <= maxWeight {
+		return true
+	}
+	clear(pl.plans)
+	pl.weight = 0
+	return false
+}
+
+func (pl *Planner) isLeader() bool { return pl.neighbors[0] == pl.rank }
+
+// ifLeader returns the counts of a gather to the host's leader, which only that has.
+func (pl *Planner) ifLeader(counts []int) []int {
+	if !pl.isLeader() {
+		return nil
+	}
+	return counts
+}

@@ -1,0 +1,328 @@
+package intrahost
+
+import (
+	"fmt"
+	"time"
+
+	"lccl/backends"
+	"lccl/backends/lccl/internal/fingerprint"
+	"lccl/backends/lccl/internal/membership"
+	"lccl/backends/lccl/internal/rma"
+	"lccl/backends/lccl/internal/shm"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/topology"
+	"lccl/backends/lccl/internal/tuning"
+	"lccl/backends/lccl/internal/workers"
+	"lccl/internal/clock"
+	"lccl/internal/ranks"
+)
+
+// A Lockstep runs collectives among the ranks of one host, over their bus.
+//
+// An algorithm is a series of turns with a round between each two. In turn t a
+// rank uses what was published after turns t-1 and t-2, and drafts what it
+// publishes next. All its state is here, so any goroutine can take the next turn.
+// The first round carries the fingerprint, and nothing is written to an output
+// until every rank's has been compared.
+//
+// Ranks, roots and counts are the host's own; names maps them to the group's.
+type Lockstep struct {
+	bus    *shm.Member
+	health *membership.Health
+	tuning *tuning.Table
+	names  []int
+	me, n  int
+	size   int // of the whole group
+	cell   int // the most that one rank hands to one other in a round
+
+	op        *backends.Op
+	terms     fingerprint.Fingerprint
+	agreed    fingerprint.Fingerprint // the last that all ranks were seen to share
+	algorithm func(*Lockstep) (more bool, err error)
+	turn      int
+	home      *shm.Round // the operation's first; see [Lockstep.staysHome]
+	published bool       // the fast path has published the first round of the next operation
+	waiting   bool       // for the others to publish the latest round
+
+	layouts [shm.Rounds]layout // by the index of the round
+
+	// The plan, made by Begin. Buffers travel in chunks, through the slots or, if small, the headers.
+	chunk, chunks int
+	inHeaders     bool
+	slotBytes     int // what this rank needs of each of its slots
+	// Rank r's part of In is bytes [inParts[r], inParts[r+1]); likewise for Out.
+	inParts, outParts []int
+	// strides has the distance between the cells of each rank in an exchange.
+	strides []int
+	notes   [2]uint64 // of this rank's first header, in an exchange
+
+	// symmetric says where memory is, if it is in this rank's share of a symmetric window.
+	symmetric func(memory []byte) (rma.Place, bool)
+	direct    direct
+
+	mover
+	helpers int
+}
+
+// Config is what a Lockstep is made of.
+type Config struct {
+	Bus       *shm.Member
+	Health    *membership.Health
+	Tuning    *tuning.Table
+	Placement *topology.Placement
+	Rank      int
+	// Helpers is the most threads that it may borrow for a large operation.
+	Helpers int
+	// Symmetric says where memory is, if it is in this rank's share of a symmetric window.
+	Symmetric func(memory []byte) (rma.Place, bool)
+}
+
+// New returns the Lockstep of one rank. It must be closed.
+func New(c Config) *Lockstep {
+	names := c.Placement.Neighbors(c.Rank)
+	n := len(names)
+	return &Lockstep{
+		bus: c.Bus, health: c.Health, tuning: c.Tuning, names: names, me: c.Placement.Local[c.Rank], n: n, cell: c.Tuning.Cell(n),
+		size: c.Placement.Size(), helpers: c.Helpers, symmetric: c.Symmetric,
+		inParts: make([]int, n+1), outParts: make([]int, n+1), strides: make([]int, n),
+		mover: mover{sources: make([][]byte, n), factors: make([]float64, n)},
+	}
+}
+
+// idleCores returns this rank's share of the cores that have nothing to do just now.
+func (s *Lockstep) idleCores() int {
+	if s.tuning.Helpers != nil {
+		return s.tuning.Helpers(s.names[s.me])
+	}
+	cores := min(s.bus.HostCores, workers.Quota())
+	spare := min(s.helpers, s.bus.OwnCores-1, cores/s.n-1)
+	if spare <= 0 {
+		return 0
+	}
+	// The host's ranks have come, or soon will. Others' helpers may be among the busy already.
+	return min(spare, max(cores-max(workers.Busy(), s.n), 0))
+}
+
+// Begin plans op, which is to be checked by terms. Counts, if any, are shown in a
+// mismatch; they are given only if the host has all the ranks.
+func (s *Lockstep) Begin(op *backends.Op, terms fingerprint.Fingerprint, counts []int) error {
+	s.op, s.terms, s.turn, s.waiting, s.stripes, s.home = op, terms, 0, false, 1, s.bus.Draft
+	// An output that is also the input has just been read.
+	s.uncached = op.Out.Size() >= s.tuning.Uncached && (op.Kind == backends.Broadcast || op.In != op.Out)
+	if max(op.In.Size(), op.Out.Size()) >= s.tuning.Helped {
+		s.stripes = 1 + s.idleCores()
+	}
+	for i, count := range counts {
+		s.bus.Draft.Tables[s.me][i] = int64(count)
+	}
+	switch op.Kind {
+	case backends.Barrier:
+		s.algorithm, s.inHeaders = (*Lockstep).barrier, true
+	case backends.Broadcast:
+		t, size := s.tuning, op.In.Size()
+		s.planChunks((*Lockstep).broadcast, size, 1, t.Chunk(size, t.MinBroadcast, min(t.BroadcastChunk, s.n*s.cell)))
+	case backends.AllGather:
+		s.planAllGather()
+	case backends.AllReduce, backends.Reduce, backends.ReduceScatter:
+		s.planReduction()
+	default:
+		s.planExchange()
+	}
+	if s.published {
+		s.turn, s.waiting, s.published = 1, true, false
+	}
+	if s.inHeaders {
+		return nil
+	}
+	if s.chunk*s.chunks >= s.tuning.Direct {
+		s.offerDirect()
+	}
+	return s.bus.ReserveSlots(s.slotBytes)
+}
+
+// plan is for parts of at most longest bytes, of which a rank publishes `cells` chunks in each round.
+func (s *Lockstep) plan(algorithm func(*Lockstep) (bool, error), longest, cells int) {
+	s.planChunks(algorithm, longest, cells, s.tuning.Chunk(longest, s.tuning.MinChunk, s.cell))
+}
+
+func (s *Lockstep) planChunks(algorithm func(*Lockstep) (bool, error), longest, cells, chunk int) {
+	s.algorithm, s.chunk = algorithm, chunk
+	s.chunks = max(tuning.CeilDiv(longest, s.chunk), 1)
+	s.slotBytes = s.chunk * cells
+	s.inHeaders = s.slotBytes <= shm.BodySize
+}
+
+// cut sets parts to the offsets of each rank's part of b, and returns the longest's size.
+func cut(parts []int, b backends.Buffer, counts []int) (longest int) {
+	n, width := len(parts)-1, b.DType().Size()
+	even := b.Size() / n
+	for r := range n {
+		size := even
+		if counts != nil {
+			size = counts[r] * width
+		}
+		parts[r+1] = parts[r] + size
+		longest = max(longest, size)
+	}
+	return longest
+}
+
+// piece returns where chunk c of the bytes [from, to) starts, and its size, which may be 0.
+func (s *Lockstep) piece(from, to, c int) (offset, size int) {
+	offset = min(from+c*s.chunk, to)
+	return offset, min(s.chunk, to-offset)
+}
+
+// area returns the memory in which rank's payload is published in round.
+func (s *Lockstep) area(round *shm.Round, rank int) []byte {
+	if s.inHeaders {
+		return round.Headers[rank].Body[:]
+	}
+	return round.Slots[rank]
+}
+
+// turnsPerLook is how many turns may pass without a look at the clock.
+const turnsPerLook = 16
+
+// Run works on the collective that was begun until it ends, or p runs out. Unlike Advance, it does not record a failure.
+func (s *Lockstep) Run(p *spin.Patience) (bool, error) {
+	for turns := 1; ; turns++ {
+		if s.waiting {
+			arrived, err := s.await(p)
+			if r := s.bus.Laggard; r >= 0 && (s.turn == 1 || !arrived) {
+				s.op.Laggard = s.names[r] + 1
+			}
+			if !arrived {
+				return err != nil, err
+			}
+			s.waiting = false
+			if s.turn == 1 {
+				if err := s.compare(); err != nil {
+					return true, err
+				}
+			}
+		}
+		more, err := s.algorithm(s)
+		if len(s.tasks) > 0 {
+			s.finish()
+		}
+		if !more {
+			return true, err
+		}
+		if s.turn == 0 {
+			s.bus.Open(shm.Fingerprint(s.terms))
+		} else {
+			s.bus.Publish()
+		}
+		s.turn++
+		s.waiting = true
+		if p.None() && turns == 2 || turns%turnsPerLook == 0 && p.Left(clock.Now()) <= 0 {
+			err := s.health.Err()
+			return err != nil, err
+		}
+	}
+}
+
+// await waits until the latest round is complete, patience runs out, or it never can be.
+func (s *Lockstep) await(p *spin.Patience) (bool, error) {
+	if s.bus.Complete() || s.bus.Poll(p) {
+		return true, nil
+	}
+	for {
+		// Trouble is looked for first but reported last: a rank may publish, then leave or die.
+		now := clock.Now()
+		trouble := s.health.Probe(now)
+		if trouble == nil {
+			trouble = s.deserter()
+		}
+		if s.bus.Complete() {
+			return true, nil
+		}
+		left := p.Left(now)
+		if trouble != nil || left <= 0 {
+			return false, trouble
+		}
+		s.bus.Sleep(min(left, membership.ProbeEvery))
+	}
+}
+
+// deserter returns an error if a rank has left without publishing the latest round.
+func (s *Lockstep) deserter() error {
+	for r, name := range s.names {
+		if s.bus.Left(r) && !s.bus.Published(r) {
+			return membership.LeftEarly(name, s.terms.Name(s.op.Seq))
+		}
+	}
+	return nil
+}
+
+func (s *Lockstep) compare() error {
+	if !s.bus.Alike() {
+		return fingerprint.Disagreement(s.claims(), s.op.Seq, s.size)
+	}
+	s.agreed = s.terms
+	return nil
+}
+
+func (s *Lockstep) claims() []fingerprint.Claim {
+	claims := make([]fingerprint.Claim, s.n)
+	for r, header := range s.bus.Latest.Headers {
+		claims[r] = fingerprint.Claim{Rank: s.names[r], Fingerprint: fingerprint.Fingerprint(header.Fingerprint())}
+		if s.n == s.size {
+			claims[r].Counts = s.bus.Latest.Tables[r][:s.n]
+		}
+	}
+	return claims
+}
+
+// Awaited says which ranks have not published the latest round, and how far each has come.
+func (s *Lockstep) Awaited() (late []int, description string) {
+	for r, name := range s.names {
+		if !s.bus.Published(r) {
+			late = append(late, name)
+		}
+	}
+	return late, fmt.Sprintf("%s (%s)", ranks.List(late), s.progress())
+}
+
+// LastReached describes a rank by its headers. It may run beside a collective, whose state it leaves alone.
+func (s *Lockstep) LastReached(rank int) string {
+	var last fingerprint.Fingerprint
+	for _, header := range s.bus.HeadersOf(rank) {
+		if f := fingerprint.Fingerprint(header.Fingerprint()); f.Seq > last.Seq {
+			last = f
+		}
+	}
+	if last.Seq == 0 {
+		return membership.LastReached("")
+	}
+	return membership.LastReached(last.Name(uint64(last.Seq)))
+}
+
+// progress describes the ranks that are late, which lockstep keeps exactly one round behind.
+func (s *Lockstep) progress() string {
+	switch {
+	case s.turn > 1 || s.agreed.Kind() != 0 && s.agreed.Seq == s.terms.Seq:
+		return "stalled in " + s.terms.Name(s.op.Seq)
+	case s.agreed.Seq == 0:
+		return "no collective started yet"
+	default:
+		return "last reached " + s.agreed.Name(s.op.Seq)
+	}
+}
+
+// Advance implements [backends.Execution], for a collective whose ranks are all on this host.
+func (s *Lockstep) Advance(patience time.Duration) (bool, error) {
+	p := spin.For(patience, s.op.Unattended)
+	done, err := s.Run(&p)
+	if err != nil {
+		err = s.health.Fail(err)
+	}
+	return done, err
+}
+
+// Hold implements [backends.Holder]. Nothing is written before the fingerprints are compared, or outside Advance.
+func (s *Lockstep) Hold() bool { return s.turn == 0 || s.turn == 1 && s.waiting }
+
+// Release implements [backends.Holder].
+func (s *Lockstep) Release() {}

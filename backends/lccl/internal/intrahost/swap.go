@@ -1,0 +1,79 @@
+package intrahost
+
+// The algorithms in which a rank writes into the cell that it has just read. That cell's
+// lines are in its cache by then, so each line crosses between cores once for every chunk
+// that it carries, rather than twice. They keep to the slots of their first round, home.
+
+// staysHome reports whether a turn follows this one, if turn last is the last to use home.
+// A rank that is done writes into Draft for its next operation, so that must not be home
+// while another may still use it. A large operation idles until it is, as those slots are in the cache.
+func (s *Lockstep) staysHome(last int) (bool, error) {
+	homeIsNext := s.bus.Draft == s.home
+	if s.chunk >= s.tuning.KeepSlots {
+		return s.turn <= last || !homeIsNext, nil
+	}
+	return s.turn < last || s.turn == last && homeIsNext, nil
+}
+
+// swappedCell returns the cell in which chunk c goes from one rank to another. A pair's two cells change hands in each turn.
+func (s *Lockstep) swappedCell(from, to, c, size int) []byte {
+	if c%2 == 1 {
+		from, to = to, from
+	}
+	return s.cellOf(s.home, from, to, size)
+}
+
+// swapWith takes last turn's chunk of peer's part of Out, and gives it this turn's of bytes [from, to) of In.
+func (s *Lockstep) swapWith(peer, from, to int) {
+	taken, given := span{Buffer: s.op.Out}, span{Buffer: s.op.In}
+	taken.offset, taken.size = s.piece(s.outParts[peer], s.outParts[peer+1], s.turn-1)
+	given.offset, given.size = s.piece(from, to, s.turn)
+	s.swap(s.swappedCell(s.me, peer, s.turn, s.chunk), taken, given)
+}
+
+// allToAllBySwap follows the first turn of an exchange in which every rank's cells have the full size.
+func (s *Lockstep) allToAllBySwap() (bool, error) {
+	if s.turn <= s.chunks {
+		for i := 1; i < s.n; i++ {
+			r := (s.me + i) % s.n
+			s.swapWith(r, s.inParts[r], s.inParts[r+1])
+		}
+		s.keepOwnPart(s.inParts[s.me], s.cellOf(s.home, s.me, s.me, s.chunk))
+	}
+	return s.staysHome(s.chunks)
+}
+
+// allGatherPair is for two ranks: with more, a chunk has several readers.
+func (s *Lockstep) allGatherPair() (bool, error) {
+	switch in, peer := s.op.In, 1-s.me; {
+	case s.turn == 0:
+		s.post(s.swappedCell(s.me, peer, 0, min(s.chunk, in.Size())), in, 0)
+	case s.turn <= s.chunks:
+		s.keepOwnPart(0, s.cellOf(s.home, s.me, s.me, s.chunk))
+		s.swapWith(peer, 0, in.Size())
+	}
+	return s.staysHome(s.chunks)
+}
+
+// allReducePair is twoStep for two ranks, with one cell each. In even turns a rank swaps a
+// chunk's result for the next chunk of its peer's part, and in odd turns the peer reduces that.
+func (s *Lockstep) allReducePair() (bool, error) {
+	c, peer, last := s.turn/2, 1-s.me, 2*s.chunks
+	switch {
+	case s.turn > last:
+	case s.turn%2 == 1:
+		offset, size := s.piece(s.inParts[s.me], s.inParts[s.me+1], c)
+		s.learnFactors()
+		s.sources[peer] = s.cellOf(s.home, peer, s.me, size)
+		s.sources[s.me] = s.view(s.op.In, offset, s.cellOf(s.home, s.me, s.me, size))
+		s.reduceAndShare(offset)
+	default:
+		taken, given := span{Buffer: s.op.Out}, span{Buffer: s.op.In}
+		if c > 0 {
+			taken.offset, taken.size = s.piece(s.inParts[peer], s.inParts[peer+1], c-1)
+		}
+		given.offset, given.size = s.piece(s.inParts[peer], s.inParts[peer+1], c)
+		s.swap(s.cellOf(s.home, s.me, peer, s.chunk), taken, given)
+	}
+	return s.staysHome(last)
+}

@@ -1,0 +1,129 @@
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"lccl/backends"
+	"lccl/backends/lccl/internal/transport/tcp"
+	"lccl/internal/poll"
+	"lccl/internal/ranks"
+)
+
+const (
+	// drainAfter outlasts a delayed acknowledgement. Only then is a peer asked to make room for messages.
+	drainAfter = 50 * time.Millisecond
+	// stallAfterFailure is how long the flush of a failed communicator goes on while nothing moves.
+	// A peer can still receive messages then, but may also be the very rank that is stopped or cut off.
+	stallAfterFailure = time.Second
+)
+
+// A flush waits for what is still in this rank's sockets. Shared memory needs none, as it outlives its writer.
+type flush struct {
+	network *Network
+	Unfinished
+	began, changed time.Time
+	unacknowledged int // bytes, at the last look
+	awaited        []int
+}
+
+// Unfinished is what a flush needs to know of the rest of its communicator.
+type Unfinished struct {
+	// Closed returns an error once the communicator is being closed.
+	Closed func() error
+	// Puts returns the targets that have yet to confirm their puts.
+	Puts func() []int
+	// CollectiveFailed reports whether one across hosts has, which may leave some of its data in the links.
+	CollectiveFailed func() bool
+}
+
+// Flush is [backends.Flusher.Flush].
+func (n *Network) Flush(u Unfinished) backends.Execution {
+	now := time.Now()
+	return &flush{network: n, Unfinished: u, began: now, changed: now}
+}
+
+func (f *flush) Advance(patience time.Duration) (done bool, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	_ = poll.Until(ctx, func() (bool, error) { // running out of patience is no error
+		done, err = f.look()
+		return done, nil
+	})
+	return done, err
+}
+
+func (f *flush) Awaited() ([]int, string) {
+	return f.awaited, fmt.Sprintf("%s to take what rank %d has sent", ranks.List(f.awaited), f.network.Rank)
+}
+
+func (f *flush) look() (done bool, err error) {
+	if closed := f.Closed(); closed != nil {
+		return true, closed
+	}
+	sending, ended := f.lookAtLinks()
+	putting := f.Puts()
+	// This comes last, as a link ends only after any failure that ended it has been recorded.
+	failure := f.network.Health.Check()
+	if failure == nil {
+		f.awaited = distinct(sending, putting)
+		return len(f.awaited) == 0, nil
+	}
+	f.awaited = slices.DeleteFunc(distinct(sending), func(peer int) bool { return isBeyondReach(peer, failure) })
+	if len(f.awaited) > 0 && time.Since(f.changed) < stallAfterFailure {
+		return false, nil
+	}
+	if lost := distinct(sending, ended, putting); len(lost) > 0 {
+		return true, fmt.Errorf("not all that rank %d sent is known to have reached %s: %w", f.network.Rank, ranks.List(lost), failure)
+	}
+	return true, nil
+}
+
+// lookAtLinks returns the peers that lack something, and have not said that they are leaving:
+// those to which it is on its way, and those whose link has ended.
+func (f *flush) lookAtLinks() (sending, ended []int) {
+	node := f.network.Node
+	if node == nil {
+		return nil, nil
+	}
+	total := 0
+	for _, purpose := range []tcp.Purpose{tcp.Messages, tcp.Collectives} {
+		if purpose == tcp.Collectives && f.CollectiveFailed() {
+			continue // no one will read the rest of that, and its caller has had the error
+		}
+		for _, link := range node.Links(nil, purpose) {
+			switch n := link.Unacknowledged(); {
+			case n == 0 || node.HasLeft(link.Peer()):
+			case link.Ended():
+				ended = append(ended, link.Peer())
+			default:
+				sending, total = append(sending, link.Peer()), total+n
+				// A collective's peer needs no asking: no rank finishes one before all have begun it.
+				if purpose == tcp.Messages && time.Since(f.began) > drainAfter {
+					link.RequestDrain()
+				}
+			}
+		}
+	}
+	if total != f.unacknowledged {
+		f.unacknowledged, f.changed = total, time.Now()
+	}
+	return sending, ended
+}
+
+// isBeyondReach reports whether failure rules out that anything more gets to peer.
+func isBeyondReach(peer int, failure error) bool {
+	fault, ok := errors.AsType[*backends.Fault](failure)
+	return errors.Is(failure, backends.ErrClosed) ||
+		ok && errors.Is(failure, backends.ErrPeerLost) && slices.Contains(fault.Ranks, peer)
+}
+
+// distinct returns the ranks that are in any of lists, ascending.
+func distinct(lists ...[]int) []int {
+	all := slices.Concat(lists...)
+	slices.Sort(all)
+	return slices.Compact(all)
+}

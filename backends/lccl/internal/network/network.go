@@ -1,0 +1,164 @@
+// Package network joins one rank's two ways to its peers: shared memory on its host, and TCP
+// to the rest. It picks between them for messages, hears what the transport has to report, and
+// hands the algorithms an Endpoint, so that none of them knows of sockets.
+//
+// Any goroutine may call a [Network], except that those of [p2p.Network]'s methods
+// which wait are for one at a time, and that nothing may be running at Close.
+package network
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/netip"
+
+	"lccl/backends"
+	"lccl/backends/internal/connecting"
+	"lccl/backends/lccl/internal/fingerprint"
+	"lccl/backends/lccl/internal/membership"
+	"lccl/backends/lccl/internal/rma"
+	"lccl/backends/lccl/internal/shm"
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/topology"
+	"lccl/backends/lccl/internal/transport/tcp"
+	"lccl/internal/poll"
+	"lccl/internal/ranks"
+)
+
+// Config is what a Network is made of.
+type Config struct {
+	Clique    backends.Clique
+	Rank      int
+	Placement *topology.Placement
+	Health    *membership.Health
+	Bus       *shm.Member
+	// Node is nil if all ranks are on this host.
+	Node *tcp.Node
+	// LastReached describes a late rank of this host, by its number there.
+	LastReached func(local int) string
+}
+
+// A Network is one rank's links to all the others.
+type Network struct {
+	Config
+	// These are nil if all ranks are on this host. The Endpoint is for collectives.
+	Endpoint *tcp.Endpoint
+	Progress *membership.Progress
+
+	manner        spin.Manner
+	messageWaiter *tcp.Waiter
+	links         []*tcp.Link // scratch for the goroutine that moves messages
+}
+
+// New returns a Network. If it has a Node, that is not in use until Start.
+func New(c Config) (n *Network, err error) {
+	if n = (&Network{Config: c}); c.Node == nil {
+		return n, nil
+	}
+	for rank, incarnation := range c.Clique.Incarnations {
+		n.manner.Goroutines = n.manner.Goroutines || rank != c.Rank && incarnation == c.Clique.Incarnations[c.Rank]
+	}
+	if n.Endpoint, err = tcp.NewEndpoint(c.Node, n.manner, n.Probe, membership.ProbeEvery); err != nil {
+		return nil, err
+	}
+	if n.messageWaiter, err = tcp.NewWaiter(); err != nil {
+		n.Endpoint.Close()
+		return nil, err
+	}
+	n.Progress = membership.NewProgress(c.Rank, c.Placement.Size(), c.Node.Ask)
+	return n, nil
+}
+
+// Services take the calls that other hosts make to this rank.
+type Services struct {
+	Windows func(peer int, conn rma.Conn)
+	Drain   func(peer int) bool
+	Shrink  func(peer int, conn io.ReadWriteCloser)
+}
+
+// Start gives the Node every rank's addresses.
+func (n *Network) Start(addresses [][]netip.AddrPort, s Services) {
+	n.Node.Start(addresses, n.Placement.WatchLists(n.Rank), handler{n, s}, s.Shrink)
+}
+
+// IsLocal reports whether peer shares memory with this rank.
+func (n *Network) IsLocal(peer int) bool { return n.Placement.SameHost(peer, n.Rank) }
+
+// Addresses returns where this rank listens.
+func (n *Network) Addresses() []netip.AddrPort {
+	if n.Node == nil {
+		return nil
+	}
+	return n.Node.Addresses()
+}
+
+// AwaitWatching returns once this rank would notice the death of those on other hosts that it is to watch.
+func (n *Network) AwaitWatching(ctx context.Context) error {
+	if n.Node == nil {
+		return nil
+	}
+	err := poll.Until(ctx, func() (bool, error) {
+		late := n.Node.Unwatched()
+		n.Progress.Note(0, fingerprint.Fingerprint{}, late)
+		return len(late) == 0, n.Probe()
+	})
+	if late := n.Node.Unwatched(); err != nil && ctx.Err() != nil {
+		return n.Fail(connecting.GivenUp(ctx, late, ranks.List(late)))
+	} else if err != nil {
+		return n.Fail(err)
+	}
+	return nil
+}
+
+// Announce tells the other hosts of a failure, or with no report that this rank is leaving.
+func (n *Network) Announce(report []byte) {
+	switch {
+	case n.Node == nil:
+	case report != nil:
+		n.Node.Report(report)
+	default:
+		n.Node.Leave()
+	}
+}
+
+// Wake makes a collective that is waiting for other hosts look at the Health.
+func (n *Network) Wake() {
+	if n.Endpoint != nil {
+		n.Endpoint.Wake()
+	}
+}
+
+// Close frees all but the Node's port, at which survivors may still call.
+func (n *Network) Close() {
+	if n.Node != nil {
+		n.Node.Disconnect()
+		n.Endpoint.Close()
+		n.messageWaiter.Close()
+	}
+}
+
+// A handler is a [tcp.Handler].
+type handler struct {
+	network  *Network
+	services Services
+}
+
+func (h handler) Changed(purpose tcp.Purpose) {
+	if purpose == tcp.Messages {
+		h.network.Nudge()
+	} else {
+		h.network.Wake()
+	}
+}
+
+func (h handler) Failed(cause error) {
+	if !errors.Is(cause, backends.ErrDied) {
+		_ = h.network.Health.Check() // a death on this host is the better cause
+	}
+	_ = h.network.Fail(cause)
+}
+
+func (h handler) Reported(report []byte)        { h.network.Health.Heard(report) }
+func (h handler) Status() []byte                { return h.network.Progress.Status() }
+func (h handler) Serve(peer int, conn tcp.Conn) { h.services.Windows(peer, conn) }
+func (h handler) Drain(peer int) bool           { return h.services.Drain(peer) }

@@ -1,0 +1,193 @@
+// Package sim is a transport for tests. Its ranks are goroutines of one process, and its links have
+// a seeded delay, a bandwidth and a window, move odd numbers of bytes, and can be cut and healed.
+//
+// It waits only on channels and timers, so under [testing/synctest] it runs on a virtual clock.
+// Any goroutine may call a [Network], and one at a time each [Endpoint].
+package sim
+
+import (
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport"
+	"lccl/backends/lccl/internal/transport/stream"
+	"lccl/internal/clock"
+)
+
+// Options describe a network.
+type Options struct {
+	Seed uint64
+	// MaxDelay bounds the time that bytes take to arrive, which is chosen for each direction of each link.
+	MaxDelay time.Duration
+	// BytesPerSecond is what each direction carries.
+	BytesPerSecond int
+	// Window is the most bytes that may have been written in one direction and not read.
+	Window int
+}
+
+// A Network joins every rank to every other.
+type Network struct {
+	Options
+	mu        sync.Mutex
+	pipes     map[[2]int]*pipe // by sender and receiver
+	endpoints []*Endpoint
+}
+
+// A pipe is one direction of a link.
+type pipe struct {
+	random   *rand.Rand
+	delay    time.Duration
+	cut      bool
+	packets  []packet
+	unread   int
+	busyTill time.Time
+}
+
+type packet struct {
+	data    []byte
+	arrival time.Time
+}
+
+// New returns a network of size ranks.
+func New(size int, o Options) *Network {
+	n := &Network{Options: o, pipes: map[[2]int]*pipe{}}
+	for rank := range size {
+		e := &Endpoint{network: n, wake: make(chan struct{}, 1)}
+		e.Open = func(peer int) stream.Link { return link{n, rank, peer} }
+		e.rank, n.endpoints = rank, append(n.endpoints, e)
+	}
+	return n
+}
+
+// Endpoint returns rank's.
+func (n *Network) Endpoint(rank int) *Endpoint { return n.endpoints[rank] }
+
+// Cut stops all traffic between two ranks or, with false, lets it go on.
+func (n *Network) Cut(a, b int, cut bool) {
+	n.change(func() { n.pipe(a, b).cut, n.pipe(b, a).cut = cut, cut })
+}
+
+// Leave has rank leave in good order. What it has sent still arrives.
+func (n *Network) Leave(rank int) { n.change(func() { n.endpoints[rank].left = true }) }
+
+// Fail makes rank's waits end with cause, as the failure of its group would.
+func (n *Network) Fail(rank int, cause error) { n.change(func() { n.endpoints[rank].failure = cause }) }
+
+func (n *Network) change(f func()) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	f()
+	for _, e := range n.endpoints {
+		e.nudge()
+	}
+}
+
+func (n *Network) pipe(from, to int) *pipe {
+	p := n.pipes[[2]int{from, to}]
+	if p == nil {
+		p = &pipe{random: rand.New(rand.NewPCG(n.Seed, uint64(from<<32|to)))}
+		p.delay, n.pipes[[2]int{from, to}] = time.Duration(p.random.Int64N(int64(n.MaxDelay)+1)), p
+	}
+	return p
+}
+
+// A link is a [stream.Link].
+type link struct {
+	*Network
+	rank, peer int
+}
+
+func (l link) Write(header, payload []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := l.pipe(l.rank, l.peer)
+	size := len(header) + len(payload)
+	room := min(size, l.Window-p.unread)
+	if room == 0 || room < min(size, l.Window/2) { // as in TCP, or packets would get ever smaller
+		return 0, nil
+	}
+	data := make([]byte, 1+p.random.IntN(room))
+	copy(data[copy(data, header):], payload)
+	if now := time.Now(); p.busyTill.Before(now) {
+		p.busyTill = now
+	}
+	p.busyTill = p.busyTill.Add(time.Duration(len(data)) * time.Second / time.Duration(l.BytesPerSecond))
+	p.packets, p.unread = append(p.packets, packet{data, p.busyTill.Add(p.delay)}), p.unread+len(data)
+	l.endpoints[l.peer].nudge()
+	return len(data), nil
+}
+
+func (l link) Read(dst []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := l.pipe(l.peer, l.rank)
+	if p.cut || len(p.packets) == 0 || time.Now().Before(p.packets[0].arrival) {
+		return 0, nil
+	}
+	n := copy(dst, p.packets[0].data)
+	if p.packets[0].data = p.packets[0].data[n:]; len(p.packets[0].data) == 0 {
+		p.packets = p.packets[1:]
+	}
+	p.unread -= n
+	l.endpoints[l.peer].nudge()
+	return n, nil
+}
+
+// An Endpoint is a [transport.Endpoint].
+type Endpoint struct {
+	stream.Queues
+	network *Network
+	rank    int
+	wake    chan struct{}
+	laggard int
+	// The network's mu guards these.
+	left    bool
+	failure error
+}
+
+func (e *Endpoint) nudge() {
+	select {
+	case e.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Progress implements [transport.Endpoint].
+func (e *Endpoint) Progress(t *transport.Transfer, p *spin.Patience) (bool, error) {
+	for e.laggard = -1; !e.Done(t); {
+		nap, trouble := e.outlook(p.Left(clock.Now()))
+		if e.Pump() {
+			continue
+		}
+		if e.laggard = e.Awaited()[0]; trouble != nil || nap <= 0 {
+			return false, trouble
+		}
+		select {
+		case <-e.wake:
+		case <-time.After(nap):
+		}
+	}
+	return true, nil
+}
+
+// outlook returns the time until the next packet arrives, if that is less than limit, and why none may.
+func (e *Endpoint) outlook(limit time.Duration) (time.Duration, error) {
+	n := e.network
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	trouble := e.failure
+	for peer := range e.Busy {
+		switch p := n.pipe(peer, e.rank); {
+		case len(p.packets) == 0 && n.endpoints[peer].left && trouble == nil:
+			trouble = &transport.LeftError{Peer: peer}
+		case len(p.packets) > 0 && !p.cut && time.Until(p.packets[0].arrival) > 0:
+			limit = min(limit, time.Until(p.packets[0].arrival))
+		}
+	}
+	return limit, trouble
+}
+
+// Laggard implements [transport.Endpoint].
+func (e *Endpoint) Laggard() int { return e.laggard }

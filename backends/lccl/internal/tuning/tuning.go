@@ -1,0 +1,138 @@
+// Package tuning has the sizes at which the engine changes its algorithms. A Table
+// never changes once it is in use, so any goroutine may read it.
+package tuning
+
+import (
+	"math/bits"
+
+	"lccl/backends/lccl/internal/p2p"
+	"lccl/backends/lccl/internal/shm"
+)
+
+// A Table is the one table of sizes at which the engine changes its ways. They
+// are in bytes, and multiples of the largest element. No result depends on them.
+// BenchmarkTuning times each against other values.
+type Table struct {
+	// OneStep is the most that a rank reads, over all peers, in a one-step all-reduce.
+	OneStep int
+	// MinChunk and MaxChunk bound what a rank hands to one peer in one round.
+	// Between them, a message is cut into about Depth chunks, so that copying
+	// in overlaps with copying out.
+	MinChunk, MaxChunk, Depth int
+	// TwoStepChunk is less than MaxChunk, since those chunks must stay in a core's own cache for three turns.
+	TwoStepChunk int
+	// BroadcastChunk is more, since a reader is faster once a chunk has left the root's own cache.
+	BroadcastChunk int
+	// MinBroadcast is more than MinChunk, since a root that has only one chunk need not wait for its readers.
+	MinBroadcast int
+	// KeepSlots is the least chunk for which an operation spends idle rounds so that the next has its slots.
+	KeepSlots int
+	// Slot bounds what a rank publishes in one round, for all its peers.
+	Slot int
+	// Direct is the least part that is read in place, if it is in symmetric memory.
+	Direct int
+	// DirectChunk is how much of such a part is read in one round.
+	DirectChunk int
+	// DirectWeave is how much of such a chunk is copied between steps of a reduction. It is a multiple of 64.
+	DirectWeave int
+	// Uncached is the least output that is written past the cache.
+	Uncached int
+	// Helped is the least size for which a rank takes helper threads.
+	Helped int
+	// Helpers, if set, says how many a rank takes, whatever cores are idle. It is for tests.
+	Helpers func(rank int) int
+	// Team is the most ranks that watch each other's flags.
+	Team int
+
+	// Rings and Credit bound a rank's memory for messages, over all its peers.
+	Rings, Credit int
+	// Eager is the largest message that is sent before its receive starts.
+	Eager int
+	// Frame is the most of one message that goes out before others get a turn.
+	Frame int
+
+	// Access is the most of a put or get that travels in one frame.
+	Access int
+
+	// Small is the most that a host's leader receives in an operation that takes log2(hosts) steps.
+	Small int
+	// Segment bounds what a rank holds as a proxy while a large operation crosses hosts.
+	Segment int
+	// Fold is how much arrives from each other host before it is reduced.
+	Fold int
+}
+
+// Default is what the engine runs with.
+var Default = Table{
+	OneStep:        2 << 10,
+	MinChunk:       16 << 10,
+	MaxChunk:       128 << 10,
+	Depth:          4,
+	TwoStepChunk:   64 << 10,
+	BroadcastChunk: 256 << 10,
+	MinBroadcast:   64 << 10,
+	KeepSlots:      64 << 10,
+	Slot:           1 << 20,
+	Direct:         256 << 10,
+	DirectChunk:    1 << 20,
+	DirectWeave:    512,
+	Uncached:       8 << 20,
+	Helped:         4 << 20,
+	Team:           8,
+	Rings:          4 << 20,
+	Credit:         4 << 20,
+	Eager:          64 << 10,
+	Frame:          1 << 20,
+	Access:         128 << 10,
+	Small:          64 << 10,
+	Segment:        2 << 20,
+	Fold:           512 << 10,
+}
+
+// LargestElement is the size of a complex128.
+const LargestElement = 16
+
+// Cell returns the largest chunk on a host of n ranks.
+func (t *Table) Cell(n int) int {
+	return max(min(t.MaxChunk, FloorPowerOfTwo(t.Slot/n)), LargestElement)
+}
+
+// Chunk returns the size of the pieces in which size bytes travel. It is never more than most.
+func (t *Table) Chunk(size, least, most int) int {
+	if size <= min(least, most) {
+		return size
+	}
+	return min(max(FloorPowerOfTwo(size/t.Depth), least), most)
+}
+
+// Slice returns how much of each owner's share is in a segment, if a rank is the proxy of at most that many owners.
+func (t *Table) Slice(owners int) int {
+	// With very many, a segment grows to twice its size before the slices get too small for a network.
+	return max(FloorPowerOfTwo(t.Segment/owners), min(t.MinChunk, FloorPowerOfTwo(2*t.Segment/owners)), LargestElement)
+}
+
+// Geometry returns the shape of the shared memory of a host of n ranks.
+func (t *Table) Geometry(n int) shm.Geometry {
+	return shm.Geometry{
+		Ranks: n, SlotSize: n * t.Cell(n), RingSize: max(FloorPowerOfTwo(t.Rings/max(n, 8)), 64), Team: t.Team,
+	}
+}
+
+// Limits returns the bounds on messages in a group of n ranks.
+func (t *Table) Limits(n int) p2p.Limits {
+	return p2p.Limits{Eager: t.Eager, Credit: t.Credit / max(n, 4), Frame: t.Frame}
+}
+
+// FloorPowerOfTwo returns the largest power of two that is at most n, or 0.
+func FloorPowerOfTwo(n int) int { return 1 << bits.Len(uint(n)) >> 1 }
+
+// CeilDiv returns a/b, rounded up.
+func CeilDiv(a, b int) int {
+	if a <= b { // the usual case for a small message, spared a division
+		return min(a, 1)
+	}
+	return (a-1)/b + 1
+}
+
+// ShareOf returns an nth of size, rounded up to whole cache lines.
+func ShareOf(size, n int) int { return (CeilDiv(size, n) + 63) &^ 63 }
