@@ -142,12 +142,12 @@ def test_a_group_whose_threads_cannot_start_is_refused(job):
 @on_ranks(2, init=False)
 def test_the_processs_limits_and_signals_stay_as_they_were(job):
     faults = sum(1 << number - 1 for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE))
-    glibcs = 0b11 << 31
+    glibcs = 0b11 << 31  # It takes these two for itself when the first thread starts.
 
     def state():
         caught = int(status_field("SigCgt"), 16) & ~faults & ~glibcs
         limits = Path("/proc/self/limits").read_text()
-        return limits, caught, status_field("SigIgn"), status_field("SigBlk")
+        return limits, caught, int(status_field("SigIgn"), 16) & ~glibcs, status_field("SigBlk")
 
     urgent = []
     signal.signal(signal.SIGURG, lambda *_: urgent.append(True))
