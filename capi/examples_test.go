@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"testing"
 
+	"lccl/internal/unavailable"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -31,7 +33,7 @@ func TestExamples(t *testing.T) {
 	for language, example := range examples {
 		t.Run(language, func(t *testing.T) {
 			if _, err := exec.LookPath("pkg-config"); err != nil && language == "c" {
-				skipOutsideCI(t, "the C example is not tested: pkg-config is not on PATH")
+				unavailable.Skipf(t, "the C example is not tested: pkg-config is not on PATH")
 			}
 			sources(t, example.sources)
 			build := command(t, "sh", "-ec", example.build)
@@ -59,7 +61,7 @@ func runOverEveryStore(t *testing.T, program string) {
 	t.Run("torchrun", func(t *testing.T) {
 		python := os.Getenv("LCCL_TEST_PYTHON")
 		if python == "" {
-			skipOutsideCI(t, "torchrun is not tested: set LCCL_TEST_PYTHON to a Python that has torch")
+			unavailable.Skipf(t, "torchrun is not tested: set LCCL_TEST_PYTHON to a Python that has torch")
 		}
 		torchrun := command(t, python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1",
 			fmt.Sprint("--nproc-per-node=", ranks), "--no-python", program)
@@ -70,7 +72,7 @@ func runOverEveryStore(t *testing.T, program string) {
 
 func startRedis(t *testing.T) (url string) {
 	if _, err := exec.LookPath("redis-server"); err != nil {
-		skipOutsideCI(t, "the Redis store is not tested: redis-server is not on PATH")
+		unavailable.Skipf(t, "the Redis store is not tested: redis-server is not on PATH")
 	}
 	port := freePort(t)
 	server := command(t, "redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", t.TempDir())

@@ -73,11 +73,3 @@ func runRanks(t *testing.T, size int, env []string, name string, args ...string)
 }
 
 func fileURL(t *testing.T) string { return "file://" + filepath.Join(t.TempDir(), "store") }
-
-func skipOutsideCI(t *testing.T, reason string) {
-	t.Helper()
-	if os.Getenv("CI") != "" {
-		t.Fatal(reason)
-	}
-	t.Skip(reason)
-}

@@ -64,8 +64,8 @@ func start(g *processgroup.Group, r *processgroup.Request, out *C.lccl_work) err
 
 func inGroup(g *processgroup.Group, request *C.lccl_request, err error) error {
 	op := "request"
-	if checkStruct(request, "") == nil && request.kind <= C.LCCL_QUIET && request.kind != C.LCCL_MONITORED_BARRIER {
-		op = backends.Kind(request.kind).String()
+	if checkStruct(request, "") == nil && request.kind <= math.MaxUint8 {
+		op = cmp.Or(backends.Kind(request.kind).Traits().Name, op)
 	}
 	return &processgroup.OpError{Group: g.Name(), Rank: g.Rank(), Op: op, Err: err}
 }

@@ -65,16 +65,14 @@ func (r *Request) check(rank, size int) error {
 
 // dropUnused clears the buffer that only a root has, and reports which buffers are left.
 func dropUnused(op *backends.Op, rank int) (hasIn, hasOut bool) {
-	switch kind := op.Kind; {
-	case (kind == backends.Reduce || kind == backends.Gather) && op.Peer != rank:
-		op.Out, op.OutCounts = Buffer{}, nil
-		return true, false
-	case kind == backends.Scatter && op.Peer != rank:
-		op.In, op.InCounts = Buffer{}, nil
-		return false, true
-	default:
-		return kind != backends.Recv, kind != backends.Send && kind != backends.SparseAllReduce
+	traits := op.Kind.Traits()
+	if traits.In.RootOnly && op.Peer != rank {
+		op.In, op.InCounts, traits.In.Present = Buffer{}, nil, false
 	}
+	if traits.Out.RootOnly && op.Peer != rank {
+		op.Out, op.OutCounts, traits.Out.Present = Buffer{}, nil, false
+	}
+	return traits.In.Present, traits.Out.Present
 }
 
 func checkTypes(op *backends.Op, hasIn, hasOut bool) error {
@@ -91,30 +89,23 @@ func checkTypes(op *backends.Op, hasIn, hasOut bool) error {
 		return invalidf("mixed devices: a request on a stream has only device memory, and any other only host memory")
 	}
 	op.DType = max(in, out)
-	switch op.Kind {
-	case backends.AllReduce, backends.Reduce, backends.ReduceScatter, backends.SparseAllReduce:
-		if !op.DType.Supports(op.Reduce) {
-			return invalidf("cannot use %v with %v", op.Reduce, op.DType)
-		}
-	default:
+	if op.Kind.Traits().Reducing && !op.DType.Supports(op.Reduce) {
+		return invalidf("cannot use %v with %v", op.Reduce, op.DType)
 	}
 	return nil
 }
 
 func checkLengths(op *backends.Op, rank, size int) (err error) {
-	// What this rank gives to itself, and takes from itself.
-	gives, takes := op.In.Len(), op.Out.Len()
-	switch kind := op.Kind; {
-	case op.In.DType() == 0 || op.Out.DType() == 0:
+	if op.In.DType() == 0 || op.Out.DType() == 0 {
 		return nil
-	case kind == backends.AllGather || kind == backends.Gather:
-		takes, err = ownCount("output", op.Out, op.OutCounts, rank, size)
-	case kind == backends.ReduceScatter || kind == backends.Scatter:
+	}
+	// What this rank gives to itself, and takes from itself.
+	gives, takes, traits := op.In.Len(), op.Out.Len(), op.Kind.Traits()
+	if traits.In.Parts {
 		gives, err = ownCount("input", op.In, op.InCounts, rank, size)
-	case kind == backends.AllToAll:
-		if gives, err = ownCount("input", op.In, op.InCounts, rank, size); err == nil {
-			takes, err = ownCount("output", op.Out, op.OutCounts, rank, size)
-		}
+	}
+	if traits.Out.Parts && err == nil {
+		takes, err = ownCount("output", op.Out, op.OutCounts, rank, size)
 	}
 	if err == nil && gives != takes {
 		return invalidf("the input has %d elements for rank %d, but the output has room for %d", gives, rank, takes)
@@ -183,12 +174,11 @@ func (f *fused) layOut(op *backends.Op, size int) (err error) {
 			len(f.outs), len(f.ins))
 	}
 	inParts, outParts := 1, 1
-	switch op.Kind {
-	case backends.AllGather:
-		outParts = size
-	case backends.ReduceScatter:
+	if op.Kind.Traits().In.Parts {
 		inParts = size
-	default:
+	}
+	if op.Kind.Traits().Out.Parts {
+		outParts = size
 	}
 	for i, in := range f.ins {
 		if out := f.outs[i]; in.Len()%inParts != 0 || out.Len()%outParts != 0 || in.Len()/inParts != out.Len()/outParts {

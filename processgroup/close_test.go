@@ -181,7 +181,7 @@ func TestCloseReportsOnlyFailuresThatTheProgramHasNotSeen(t *testing.T) {
 	} {
 		newWorld(t, 2).each(func(g *Group) {
 			failing := start(t, g, AllReduce(zeros(1+g.Rank()), Sum))
-			<-failing.Future().Done()
+			<-failing.Done()
 			c.look(g, failing)
 			if err := g.Close(); c.seen {
 				assert.NoError(t, err, name)

@@ -56,7 +56,7 @@ func (g *Group) await(ctx context.Context, w *Work) (Result, error) {
 	t.BeginWait()
 	defer t.EndWait()
 	select {
-	case <-w.Future().Done():
+	case <-w.Done():
 	case <-ctx.Done():
 		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			_ = w.Wait(slice) // for its own timeout, which is due
@@ -64,7 +64,7 @@ func (g *Group) await(ctx context.Context, w *Work) (Result, error) {
 		if !w.IsCompleted() {
 			g.Abort(context.Cause(ctx).Error())
 		}
-		<-w.Future().Done()
+		<-w.Done()
 	}
 	result, err := w.Result()
 	return result, withCause(ctx, err)

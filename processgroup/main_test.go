@@ -114,7 +114,7 @@ func assertFault(t *testing.T, err, class error, ranks ...int) {
 // completion waits without lending the operation its goroutine, as Wait would.
 func completion(w *Work) error {
 	select {
-	case <-w.Future().Done():
+	case <-w.Done():
 	case <-time.After(hang):
 	}
 	return w.Err()

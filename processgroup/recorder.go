@@ -106,9 +106,10 @@ func (r *record) operation(calendar func(clock.Tick) time.Time) trace.Operation 
 	default:
 		o.State = trace.Queued
 	}
+	traits := r.kind.Traits()
 	if r.laggard != 0 {
 		o.WaitedFor = new(int(r.laggard - 1))
-	} else if hasPeer := r.kind >= backends.Send && r.kind < backends.Fence; hasPeer && o.State != trace.Done && r.peer != AnySource {
+	} else if traits.HasPeer && !traits.Collective && o.State != trace.Done && r.peer != AnySource {
 		o.WaitedFor = new(int(r.peer))
 	}
 	if r.label != 0 {
@@ -122,11 +123,8 @@ func (r *record) operation(calendar func(clock.Tick) time.Time) trace.Operation 
 	if r.reduce != 0 {
 		o.Reduce = r.reduce.String()
 	}
-	switch r.kind {
-	case backends.Broadcast, backends.Reduce, backends.Gather, backends.Scatter, backends.Send, backends.Recv,
-		backends.Put, backends.Get, backends.Signal:
+	if traits.HasPeer && r.kind != backends.WaitSignal {
 		o.Peer = new(int(r.peer))
-	default:
 	}
 	return o
 }

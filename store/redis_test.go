@@ -22,6 +22,8 @@ import (
 	"testing"
 	"time"
 
+	"lccl/internal/unavailable"
+
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -29,7 +31,7 @@ import (
 
 func startRedis(t *testing.T, args ...string) (address string, kill func()) {
 	if _, err := exec.LookPath("redis-server"); err != nil {
-		skipOutsideCI(t, "the Redis store is not tested: redis-server is not on PATH")
+		unavailable.Skipf(t, "the Redis store is not tested: redis-server is not on PATH")
 	}
 	address = freeAddress(t, "127.0.0.1")
 	_, port, _ := net.SplitHostPort(address)

@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"lccl/internal/unavailable"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -20,7 +22,7 @@ import (
 func python(t *testing.T) string {
 	path := os.Getenv("LCCL_TEST_PYTHON")
 	if path == "" {
-		skipOutsideCI(t, "torchrun's store is not tested: set LCCL_TEST_PYTHON to a Python that has torch")
+		unavailable.Skipf(t, "torchrun's store is not tested: set LCCL_TEST_PYTHON to a Python that has torch")
 	}
 	return path
 }

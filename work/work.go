@@ -64,6 +64,9 @@ func (w *Work[T]) IsCompleted() bool {
 	return w.future.known()
 }
 
+// Done returns a channel that is closed when the operation has ended. It is its future's.
+func (w *Work[T]) Done() <-chan struct{} { return w.future.Done() }
+
 // IsSuccess reports whether the operation has ended well.
 func (w *Work[T]) IsSuccess() bool { return w.Err() == nil }
 

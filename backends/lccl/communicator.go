@@ -110,6 +110,9 @@ func (c *communicator) Start(op *backends.Op) (backends.Execution, error) {
 	if err := c.health.Err(); err != nil && (op.Kind != backends.Recv || errors.Is(err, backends.ErrClosed)) {
 		return nil, err
 	}
+	if op.Kind.Traits().Window {
+		return c.windows.Start(op)
+	}
 	switch op.Kind {
 	case backends.Send:
 		// Ranks that exchange messages may never have to wait, and must learn of a death all the same.
@@ -119,8 +122,6 @@ func (c *communicator) Start(op *backends.Op) (backends.Execution, error) {
 		return c.messages.Start(op)
 	case backends.Recv:
 		return c.messages.Start(op)
-	case backends.Put, backends.Get, backends.Signal, backends.WaitSignal, backends.Fence, backends.Quiet:
-		return c.windows.Start(op)
 	case backends.SparseAllReduce:
 		return c.composites.SparseAllReduce(op)
 	default:

@@ -11,18 +11,19 @@ import (
 	"golang.org/x/sys/unix"
 
 	"lccl/backends"
+	"lccl/internal/unavailable"
 )
 
 // twoHosts returns two workers with no settings, each in a network namespace of its own.
 // The namespaces have no names, so they go with the processes, however those end.
 func twoHosts(t *testing.T) job {
 	if _, err := exec.LookPath("ip"); err != nil || os.Geteuid() != 0 {
-		t.Skip("making network namespaces needs root, and iproute2's ip")
+		unavailable.Skipf(t, "making network namespaces needs root, and iproute2's ip")
 	}
 	probe := exec.Command("ip", "link", "add", "name", "left", "type", "veth", "peer", "name", "right")
 	probe.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
 	if out, err := probe.CombinedOutput(); err != nil {
-		t.Skipf("this machine does not allow network namespaces: %v %s", err, out)
+		unavailable.Skipf(t, "this machine does not allow network namespaces: %v %s", err, out)
 	}
 	j := startJob(t, unix.CLONE_NEWNET, "", "")
 	for _, p := range j {

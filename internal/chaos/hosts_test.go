@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"lccl/internal/unavailable"
 	"lccl/store"
 )
 
@@ -43,7 +44,7 @@ func newHost(t *testing.T, apart bool) *host {
 		return unix.Unshare(unix.CLONE_NEWNET)
 	})
 	if err != nil {
-		t.Skipf("making network namespaces needs root, and iproute2's ip: %v", err)
+		unavailable.Skipf(t, "making network namespaces needs root, and iproute2's ip: %v", err)
 	}
 	return h
 }

@@ -22,6 +22,8 @@ import (
 	"sync"
 	"testing"
 	"unsafe"
+
+	"lccl/internal/unavailable"
 )
 
 // A Double is a shared library that stands in for one of NVIDIA's.
@@ -132,11 +134,7 @@ func NVIDIA(t testing.TB) string {
 		directory = filepath.Join(top, "out", "nvidia")
 	}
 	if _, err := os.Stat(filepath.Join(directory, "include", "cuda.h")); err != nil {
-		stop := t.Skipf
-		if os.Getenv("CI") != "" {
-			stop = t.Fatalf
-		}
-		stop("this test needs NVIDIA's files, which `make nvidia` fetches: %v", err)
+		unavailable.Skipf(t, "this test needs NVIDIA's files, which `make nvidia` fetches: %v", err)
 	}
 	return directory
 }

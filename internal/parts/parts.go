@@ -28,13 +28,13 @@ func Tangled(op *backends.Op, rank, size int) bool {
 	if op.In == op.Out && op.InCounts == nil && op.OutCounts == nil || !op.In.Overlaps(op.Out) {
 		return false
 	}
-	in, out := op.In, op.Out
-	switch op.Kind {
-	case backends.AllGather, backends.Gather:
-		out = Of(out, op.OutCounts, rank, size)
-	case backends.ReduceScatter, backends.Scatter:
-		in = Of(in, op.InCounts, rank, size)
-	default:
+	switch traits := op.Kind.Traits(); {
+	case traits.In.Parts && traits.Out.Parts:
+		return true
+	case traits.In.Parts:
+		return !Of(op.In, op.InCounts, rank, size).Equal(op.Out)
+	case traits.Out.Parts:
+		return !Of(op.Out, op.OutCounts, rank, size).Equal(op.In)
 	}
-	return op.Kind == backends.AllToAll || !in.Equal(out)
+	return !op.In.Equal(op.Out)
 }

@@ -29,7 +29,7 @@ func (c *Runner) Compare(op *backends.Op) (_ backends.Execution, err error) {
 	e := &comparison{runner: c, op: op, step: backends.Op{Kind: backends.Barrier, Seq: op.Seq}}
 	var counts []int
 	e.terms, counts = fingerprint.Of(op)
-	if op.Kind == backends.Gather || op.Kind == backends.Scatter || op.Kind == backends.AllToAll {
+	if op.Kind.Traits().Pairwise {
 		sent, expected := e.lengths()
 		e.received = make([]int64, len(expected))
 		e.step.Kind, e.step.Peer, e.step.DType = op.Kind, op.Peer, backends.Int64

@@ -83,7 +83,7 @@ func (c Claim) describe(near uint64) string {
 	dtype, reduce := backends.DType(c.Call>>8), backends.ReduceOp(c.Call>>16)
 	switch kind := c.Kind(); {
 	case kind == backends.Barrier:
-	case kind == backends.Gather || kind == backends.Scatter || kind == backends.AllToAll:
+	case kind.Traits().Pairwise:
 		text += fmt.Sprintf(" of %v", dtype)
 	case kind == backends.SparseAllReduce:
 		text += fmt.Sprintf(" of rows of %d %v", c.Count, dtype)
@@ -99,10 +99,8 @@ func (c Claim) describe(near uint64) string {
 	if reduce != 0 {
 		text += fmt.Sprintf(" with %v", reduce)
 	}
-	switch c.Kind() {
-	case backends.Broadcast, backends.Reduce, backends.Gather, backends.Scatter:
+	if c.Kind().Traits().HasPeer {
 		text += fmt.Sprintf(" and root %d", c.Call>>32)
-	default:
 	}
 	if c.Call&fromCallback != 0 {
 		text += ", from a callback that has no fixed place in the group's order"

@@ -47,9 +47,7 @@ type algorithm struct {
 // agree on an operation must take the same, so a condition may use only what they compare.
 var algorithms = []algorithm{
 	{"barrier", func(p *Plan) bool { return p.Kind == backends.Barrier }, (*Plan).barrier},
-	{"direct exchange", func(p *Plan) bool {
-		return p.Kind == backends.Gather || p.Kind == backends.Scatter || p.Kind == backends.AllToAll
-	}, (*Plan).exchange},
+	{"direct exchange", func(p *Plan) bool { return p.Kind.Traits().Pairwise }, (*Plan).exchange},
 	{"small all_gather", func(p *Plan) bool {
 		return p.Kind == backends.AllGather && p.OutSize <= p.tuning.Small
 	}, (*Plan).smallAllGather},
