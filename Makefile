@@ -31,12 +31,13 @@ sources = $(shell find . \( -name '.?*' -o -name site-packages -o -path ./out \)
 
 .DELETE_ON_ERROR:
 .PHONY: test-gpu-sim test-gpu-sim-go test-gpu-sim-python gpu-downloads
-.PHONY: help demo test test-go test-python test-programs test-ranks test-torch test-arm64 chaos bench lint lint-go lint-python lint-c \
+.PHONY: help demo test test-quick test-go test-python test-programs test-ranks test-torch test-arm64 chaos bench lint lint-go lint-python lint-c \
 	check-shim test-gpu test-gpu-pack lib install wheel dev venv editable-files redis nvidia golangci-lint clean FORCE
 
 define HELP
 make demo       train a small transformer on lccl and on Gloo, and compare them
 make test       run the Go tests and the Python tests (or: test-go, test-python)
+make test-quick run the Go tests that need no torch, no GPU double and no other process
 make test-gpu-sim
                 run only those that check GPU code, on doubles of NVIDIA's libraries
 make test-torch TORCH=2.11
@@ -131,6 +132,10 @@ LEFT_OUT :=
 test: test-gpu-sim
 	@$(MAKE) --no-print-directory test-go GO_PACKAGES='$(filter-out $(GPU_PACKAGES),$(shell go list ./...))'
 	@$(MAKE) --no-print-directory test-python LEFT_OUT='$(CUDA_TESTS)'
+
+test-quick:
+	$(TESTING) go test -short -vet=off ./backends/lccl \
+		$(filter-out $(GPU_PACKAGES) lccl/internal/chaos,$(shell go list ./...))
 
 test-go: $(VENV)/.torch redis gpu-downloads
 	$(GO_TEST) $(GO_PACKAGES)

@@ -7,10 +7,10 @@ import (
 	"path/filepath"
 	"testing"
 
-	"lccl/internal/unavailable"
-
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"lccl/internal/unavailable"
 )
 
 // These are the steps of docs/c.md and docs/go.md, but for `go mod tidy`, which needs the network.

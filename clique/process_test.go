@@ -18,6 +18,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl"
+	"lccl/internal/unavailable"
 	"lccl/store"
 )
 
@@ -31,6 +32,7 @@ const (
 var ranksOf = [][]int{{0, 3}, {1, 4}, {2}}
 
 func TestRealProcesses(t *testing.T) {
+	unavailable.SkipIfQuick(t)
 	url := "file://" + filepath.Join(t.TempDir(), "store")
 	for range 2 { // the second job finds whatever the first left in the store
 		outputs, errs := together(len(ranksOf), func(i int) ([]byte, error) {

@@ -15,6 +15,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl"
+	"lccl/internal/unavailable"
 	"lccl/store"
 )
 
@@ -186,6 +187,7 @@ func runVictim(url string) error {
 
 // startVictim returns a process, a group in which it is rank 1, and the others of a group in which it is rank 2.
 func startVictim(t *testing.T) (*os.Process, *Group, world) {
+	unavailable.SkipIfQuick(t)
 	url := "file://" + filepath.Join(t.TempDir(), "store")
 	victim := exec.CommandContext(t.Context(), os.Args[0])
 	victim.Env, victim.Stdout = append(os.Environ(), victimVariable+"="+url), os.Stderr

@@ -18,6 +18,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"lccl/internal/unavailable"
 )
 
 func readFile(t testing.TB, path string) []byte {
@@ -200,6 +202,7 @@ func fileAdder(ctx context.Context, args []string) error {
 }
 
 func TestFileSurvivesKilledProcesses(t *testing.T) {
+	unavailable.SkipIfQuick(t)
 	const rounds, processes = 8, 3
 	url := "file://" + t.TempDir() + "/store"
 	random := rand.New(rand.NewPCG(3, 4))

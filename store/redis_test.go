@@ -22,14 +22,15 @@ import (
 	"testing"
 	"time"
 
-	"lccl/internal/unavailable"
-
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"lccl/internal/unavailable"
 )
 
 func startRedis(t *testing.T, args ...string) (address string, kill func()) {
+	unavailable.SkipIfQuick(t)
 	if _, err := exec.LookPath("redis-server"); err != nil {
 		unavailable.Skipf(t, "the Redis store is not tested: redis-server is not on PATH")
 	}

@@ -13,13 +13,14 @@ import (
 	"testing"
 	"time"
 
-	"lccl/internal/unavailable"
-
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"lccl/internal/unavailable"
 )
 
 func python(t *testing.T) string {
+	unavailable.SkipIfQuick(t)
 	path := os.Getenv("LCCL_TEST_PYTHON")
 	if path == "" {
 		unavailable.Skipf(t, "torchrun's store is not tested: set LCCL_TEST_PYTHON to a Python that has torch")

@@ -53,6 +53,9 @@ func TestConformanceAcrossHosts(t *testing.T) {
 	// One rank to a host, but for the largest cliques, which would need thousands of descriptors.
 	alone := func(rank, _ int) int { return rank % 9 }
 	t.Run("mixed", func(t *testing.T) { backendtest.Run(t, onHosts(&tinyTuning, tinyThresholds, mixed, nil)) })
+	if testing.Short() {
+		return
+	}
 	t.Run("alone", func(t *testing.T) { backendtest.Run(t, onHosts(&tinyTuning, tinyThresholds, alone, nil)) })
 	t.Run("tls", func(t *testing.T) {
 		env := map[string]string{"LCCL_TLS": "1", "LCCL_SECRET": "open sesame"}

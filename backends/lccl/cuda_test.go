@@ -18,6 +18,7 @@ import (
 	"lccl/backends/lccl/internal/device/peermem"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
+	"lccl/internal/unavailable"
 	"lccl/store"
 )
 
@@ -25,6 +26,7 @@ import (
 var tinyStaging = peermem.Tuning{Staging: 2304, MinPiece: 32, OneStep: 160, OneStepOverPCIe: 160, Crowd: 1, Grace: 5 * time.Second}
 
 func conformOnGPUs(t *testing.T, o devicetest.Options) {
+	unavailable.SkipIfQuick(t)
 	o.New = func() backends.DeviceBackend { return gpu.NewBackend(New(), cudaProvider{&tinyStaging}) }
 	o.Doubles, o.Thresholds = []gpusim.Double{gpusim.Kernels}, []int{32, 160, 576}
 	devicetest.Run(t, o)

@@ -17,6 +17,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"lccl/internal/unavailable"
 )
 
 // A process is a test's handle on a worker.
@@ -35,6 +37,7 @@ type job []*process
 
 // startJob starts a worker with each of settings, which are NAME=value separated by spaces.
 func startJob(t *testing.T, cloneFlags uintptr, settings ...string) (j job) {
+	unavailable.SkipIfQuick(t)
 	path := filepath.Join(t.TempDir(), "store")
 	for rank, own := range settings {
 		description, err := json.Marshal(worker{Rank: rank, Size: len(settings), StorePath: path})

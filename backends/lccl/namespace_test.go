@@ -17,6 +17,7 @@ import (
 // twoHosts returns two workers with no settings, each in a network namespace of its own.
 // The namespaces have no names, so they go with the processes, however those end.
 func twoHosts(t *testing.T) job {
+	unavailable.SkipIfQuick(t)
 	if _, err := exec.LookPath("ip"); err != nil || os.Geteuid() != 0 {
 		unavailable.Skipf(t, "making network namespaces needs root, and iproute2's ip")
 	}

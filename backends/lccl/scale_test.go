@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"lccl/backends"
+	"lccl/internal/unavailable"
 	"lccl/store"
 )
 
@@ -87,6 +88,7 @@ func eightToAHost(t testing.TB, size int) (_ []backends.Communicator, mostTrips 
 }
 
 func TestManyHosts(t *testing.T) {
+	unavailable.SkipIfQuick(t)
 	fewest := 0
 	for _, size := range scales {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {

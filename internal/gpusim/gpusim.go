@@ -92,6 +92,7 @@ func dlopen(path string) error {
 // Load is [Open] for a test.
 func Load(t testing.TB, doubles ...Double) {
 	t.Helper()
+	unavailable.SkipIfQuick(t)
 	if err := Open(doubles...); err != nil {
 		t.Fatal(err)
 	}

@@ -14,3 +14,12 @@ func Skipf(t testing.TB, format string, args ...any) {
 	}
 	t.Skipf(format, args...)
 }
+
+// SkipIfQuick leaves the test out of `make test-quick`, which starts no other process
+// and builds no double of a GPU.
+func SkipIfQuick(t testing.TB) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("not a quick test")
+	}
+}

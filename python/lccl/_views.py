@@ -38,12 +38,13 @@ _OPERATIONS = (
 @functools.cache
 def install() -> torch.library.Library:
     """Register the checks, once. They last as long as the result, which the cache keeps."""
-    library = torch.library.Library("c10d", "IMPL")
+    library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     for name in _OPERATIONS:
         if hasattr(torch.ops.c10d, name):
             for key in _KEYS:
                 resolve = torch.library.get_kernel(f"c10d::{name}", key)
-                library.impl(name, functools.partial(_check, name, resolve), key, with_keyset=True)
+                check = functools.partial(_check, name, resolve)
+                library.impl(name, check, key, with_keyset=True)  # type: ignore[no-untyped-call]
     return library
 
 

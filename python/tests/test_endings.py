@@ -75,7 +75,7 @@ def test_destroy_raises_a_failure_that_nobody_saw(job, future):
         work = fail_unseen(job, group)
         if future:
             work.get_future()
-    with pytest.raises(dist.DistBackendError, match="mismatch.*nothing had waited"):
+    with pytest.raises(dist.DistBackendError, match=r"mismatch.*nothing had waited"):
         dist.destroy_process_group(first)
     assert first not in dist.distributed_c10d._world.pg_map
     assert_usable()
@@ -172,6 +172,6 @@ def test_a_messages_timeout_runs_while_someone_waits(job):
     eventually(standing.is_completed)
     assert message.item() == 7
     interrupted(never.wait)
-    with takes(), pytest.raises(RuntimeError, match="timed out.*rank 0"):
+    with takes(), pytest.raises(RuntimeError, match=r"timed out.*rank 0"):
         never.wait()
     job.announce("done")

@@ -86,7 +86,7 @@ def test_a_callback_that_has_no_place_never_swaps_silently(job, source):
     if job.rank == 1:  # Here the callback runs at once, and on rank 0 after the other collective.
         future.set_result(None) if source == "own future" else future.wait()
     done = future.then(lambda _: works.append(dist.all_reduce(called, async_op=True)))
-    with pytest.raises(dist.DistBackendError, match="mismatch.*from a callback"):  # noqa: PT012
+    with pytest.raises(dist.DistBackendError, match=r"mismatch.*from a callback"):  # noqa: PT012
         work = dist.all_reduce(own, async_op=True)
         job.announce("added")
         work.wait()

@@ -21,7 +21,9 @@ struct Call {
   }
   bool gives(int rank) const { return function != API_BROADCAST || rank == peer; }
   bool takes(int rank) const { return function != API_REDUCE || rank == peer; }
-  int channel(int rank) const { return (function == API_SEND) == (rank < peer) ? kUpward : kDownward; }
+  int channel(int rank) const {
+    return (function == API_SEND) == (rank < peer) ? kUpward : kDownward;
+  }
 
   bool overlaps_out_of_place(int rank, int ranks) const {
     if (is_message() || !gives(rank) || !takes(rank)) return false;
@@ -87,8 +89,8 @@ struct Kernel {
     for (const Call &call : calls) {
       if (!call.is_message() || call.peer == comm->rank) continue;
       bool is_send = call.function == API_SEND;
-      messages.push_back(
-          {call.peer, call.channel(comm->rank), is_send, is_send ? call.in : call.out, call.size()});
+      messages.push_back({call.peer, call.channel(comm->rank), is_send,
+                          is_send ? call.in : call.out, call.size()});
     }
     move(std::move(messages));
     for (const Call &call : calls) {

@@ -1,7 +1,7 @@
 // The collectives among ranks that have mapped each other's staging memory.
 //
-// Block b of each rank is that rank's end of channel b. Channels share no data and never wait for each
-// other. A channel numbers its rounds from 1, across kernels, and in round r each rank
+// Block b of each rank is that rank's end of channel b. Channels share no data and never wait for
+// each other. A channel numbers its rounds from 1, across kernels, and in round r each rank
 //
 //   1. writes to the slots of parity r%2 that it has in the ranks' staging memory;
 //   2. posts r, with its fingerprint, in its header of parity r%2 on every rank's board;
@@ -19,8 +19,9 @@
 // takes part in every round, even if it has nothing to send.
 //
 // Ranks that agree on the fingerprint have the same grid, pieces and rounds. If they disagree,
-// channel 0, which every grid has, finds out in step 3 of its first round. No channel writes an output
-// before its own step 3, and one that waits for a block that does not exist ends with channel 0.
+// channel 0, which every grid has, finds out in step 3 of its first round. No channel writes an
+// output before its own step 3, and one that waits for a block that does not exist ends with
+// channel 0.
 //
 // A rank whose tensor is in a window skips step 1 of its first round, and posts the place. If all
 // posts name that place, every rank's input is ready, and step 4 reduces this rank's share of the
