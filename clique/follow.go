@@ -5,10 +5,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"lccl/backends"
 )
 
 // follow is the other ranks' side of the meeting.
-func (a *attendee) follow(ctx context.Context) (note, error) {
+func (a *attendee) follow(ctx context.Context) (verdict note, id backends.UniqueID, err error) {
+	own, err := kem.GenerateKey()
+	if err != nil {
+		return note{}, nil, err
+	}
+	copy(a.seat.publicKey[:], own.PublicKey().Bytes())
+	if verdict, err = a.awaitVerdict(ctx); err != nil {
+		return note{}, nil, err
+	}
+	if id, err = unseal(verdict, a.rank, own); err != nil {
+		return note{}, nil, unreadable(a.round.verdict(), err)
+	}
+	return verdict, id, nil
+}
+
+func (a *attendee) awaitVerdict(ctx context.Context) (note, error) {
 	for {
 		a.round, a.doubt = "", ""
 		leader, err := a.store.Get(ctx, leaderKey)

@@ -14,7 +14,8 @@ import (
 )
 
 // Meet brings together the ranks of a new clique, which share only a store. It
-// returns each rank's incarnation, and a new id from rank 0's backend.
+// returns each rank's incarnation, and a new id from rank 0's backend. One who can
+// only read the store does not learn the id.
 //
 // Keys that earlier meetings left in the store, however they ended, do not
 // confuse it; meetings that run at the same time need different prefixes. If two
@@ -36,7 +37,7 @@ func Meet(ctx context.Context, s store.Store, c backends.Collectives, rank, size
 //     starts with that nonce, so rank 0 reads nothing old.
 //  2. Each other rank reads leaderKey, which may be stale, and claims its seat in
 //     that round with a nonce of its own. The seats are gathered up a tree.
-//  3. Rank 0 deletes leaderKey, then publishes the verdict: all seats, and the id.
+//  3. Rank 0 deletes leaderKey, then publishes the verdict: all seats, and the sealed id.
 //     A rank accepts it only if its own nonce is there, so it accepts nothing old.
 //
 // While it waits, a rank watches leaderKey and moves to any new round, but first
@@ -88,11 +89,12 @@ func meet(
 		a.seat.names = digest.Of(0, names...) | 1
 	}
 	var roster note
+	var id backends.UniqueID
 	var err error
 	if rank == 0 {
-		roster, err = a.lead(ctx, c)
+		roster, id, err = a.lead(ctx, c)
 	} else {
-		roster, err = a.follow(ctx)
+		roster, id, err = a.follow(ctx)
 	}
 
 	after, cancel := context.WithTimeout(context.WithoutCancel(ctx), grace)
@@ -110,7 +112,7 @@ func meet(
 	for i, s := range roster.seats {
 		incarnations[i] = s.incarnation
 	}
-	return incarnations, roster.id, nil
+	return incarnations, id, nil
 }
 
 // compareNames returns a mismatch if two seats have different names for the members. Names are rank's own.
@@ -133,15 +135,15 @@ func compareNames(seats []seat, rank int, names []int) error {
 }
 
 // lead is rank 0's side of the meeting.
-func (a *attendee) lead(ctx context.Context, c backends.Collectives) (note, error) {
+func (a *attendee) lead(ctx context.Context, c backends.Collectives) (note, backends.UniqueID, error) {
 	id, err := c.NewUniqueID()
 	switch {
 	case err != nil:
-		return note{}, fmt.Errorf("creating a clique id: %w", err)
+		return note{}, nil, fmt.Errorf("creating a clique id: %w", err)
 	case len(id) > maxIDBytes:
-		return note{}, invalidf("the backend's id has %d bytes, and at most %d fit", len(id), maxIDBytes)
+		return note{}, nil, invalidf("the backend's id has %d bytes, and at most %d fit", len(id), maxIDBytes)
 	case a.size == 1:
-		return note{seats: []seat{a.seat}, id: id}, nil
+		return note{seats: []seat{a.seat}}, id, nil
 	}
 	for {
 		roster, err := a.leadRound(ctx)
@@ -150,11 +152,13 @@ func (a *attendee) lead(ctx context.Context, c backends.Collectives) (note, erro
 			a.seat.nonce = randomNonZero()
 			continue
 		}
-		if err != nil {
-			return note{}, err
+		if err == nil {
+			roster.sealedID, err = seal(id, roster.seats)
 		}
-		roster.id = id
-		return roster, a.publish(ctx, roster)
+		if err != nil {
+			return note{}, nil, err
+		}
+		return roster, id, a.publish(ctx, roster)
 	}
 }
 

@@ -331,7 +331,7 @@ func TestMeetFailures(t *testing.T) {
 }
 
 func FuzzDecodeNote(f *testing.F) {
-	f.Add(note{rank: 1, size: 3, seats: []seat{{1, 2, 0}, {3, 4, 5}}, id: []byte("id")}.encode())
+	f.Add(note{rank: 1, size: 3, seats: []seat{{nonce: 1, incarnation: 2}, {3, 4, 5, [32]byte{6}}}, sealedID: []byte("id")}.encode())
 	f.Add(note{size: maxRanks}.encode())
 	f.Add([]byte("\x02\x00\x00\x00\x00\x00\x10\x00\x00\x00\x10\x00\x00"))
 	f.Add([]byte{})
@@ -343,6 +343,6 @@ func FuzzDecodeNote(f *testing.F) {
 		require.Equal(t, data, n.encode())
 		require.LessOrEqual(t, n.rank+len(n.seats), n.size)
 		require.LessOrEqual(t, n.size, maxRanks)
-		require.LessOrEqual(t, len(n.id), maxIDBytes)
+		require.LessOrEqual(t, len(n.sealedID), len(n.seats)*sealedKeyBytes+sealingBytes+maxIDBytes)
 	})
 }

@@ -116,6 +116,6 @@ func (j job) advice() string {
 	if j != "" {
 		identity = "this rank's job is " + string(j)
 	}
-	return identity + ", and only ranks of one job meet: if the others say otherwise, " +
+	return identity + ", and only ranks of one job and one release of lccl meet: if the others name another job, " +
 		"give all the same " + jobVariable
 }

@@ -89,8 +89,8 @@ func TestAnotherSecretIsRefused(t *testing.T) {
 		_, errs := twoRanks(t, hosts, map[string]string{"LCCL_SECRET": "one"}, map[string]string{"LCCL_SECRET": "two"})
 		require.ErrorIs(t, errs[0], backends.ErrPeerLost)
 		require.ErrorIs(t, errs[1], backends.ErrPeerLost)
-		// The first to find out leaves, and the other may see only that.
-		assert.Contains(t, errs[0].Error()+errs[1].Error(), "LCCL_SECRET")
+		assert.ErrorContains(t, errs[0], "LCCL_SECRET")
+		assert.ErrorContains(t, errs[1], "LCCL_SECRET")
 	}
 }
 

@@ -79,7 +79,7 @@ func (b *Builder) Meet(ctx context.Context, s store.Store, invalid error) error 
 
 	// The first keys are the same in every version, so that ranks of different ones meet and can say so.
 	prefix := fmt.Sprintf("engine1/%.12x/", auth.NewSecret(b.Clique.ID, "").Derive("keys"))
-	shared := &exchange{store: store.WithPrefix(prefix, s), rank: b.Rank, size: b.size()}
+	shared := &exchange{store: store.WithPrefix(prefix, s), secret: b.secret, rank: b.Rank, size: b.size()}
 	if invalid != nil {
 		withdraw(ctx, shared, invalid)
 		return invalid
@@ -106,7 +106,7 @@ func (b *Builder) Tidy(ctx context.Context) {
 func withdraw(ctx context.Context, shared *exchange, cause error) {
 	ctx, cancel := context.WithTimeout(ctx, storeGrace)
 	defer cancel()
-	_, _ = collect(ctx, shared, "identity", identity{Version: auth.Version, Failure: fmt.Sprintf("%.300s", cause)}) // the cause matters more
+	_, _ = shared.collect(ctx, "identity", identity{Version: auth.Version, Failure: fmt.Sprintf("%.300s", cause)}) // the cause matters more
 }
 
 // gatherTime is several times what a hand-over takes. A clique of several hosts waits for that long in vain.

@@ -2,6 +2,7 @@ package bootstrap
 
 import (
 	"context"
+	"crypto/hmac"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -9,15 +10,18 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
+	"lccl/backends/lccl/internal/auth"
 	"lccl/internal/ranks"
 	"lccl/store"
 )
 
 // An exchange lets ranks that are not yet connected tell each other things,
 // through a store, under keys that belong to this clique alone. Values pass up a
-// tree, so each rank makes a fixed number of round trips.
+// tree, so each rank makes a fixed number of round trips. Each is signed with the
+// clique's secret, so one who can write to the store cannot change it unnoticed.
 type exchange struct {
 	store      store.Store
+	secret     auth.Secret
 	rank, size int
 	written    []string
 }
@@ -30,9 +34,24 @@ const (
 	excuseTime = 50 * time.Millisecond
 )
 
+// A signed is one rank's value on a topic, in JSON, and a MAC of all three.
+type signed struct {
+	Value json.RawMessage
+	MAC   []byte
+}
+
+func (b *exchange) mac(topic string, rank int, value []byte) []byte {
+	return b.secret.Derive(keyOf(topic, "value", rank), value)
+}
+
+func (b *exchange) sign(topic string, value any) signed {
+	encoded, _ := json.Marshal(value) // numbers, strings and addresses cannot fail
+	return signed{encoded, b.mac(topic, b.rank, encoded)}
+}
+
 // share returns every rank's value on a topic.
 func share[T any](ctx context.Context, b *exchange, topic string, mine T) ([]T, error) {
-	byRank, err := collect(ctx, b, topic, mine)
+	byRank, err := b.collect(ctx, topic, mine)
 	if err != nil && ctx.Err() != nil {
 		absent := b.absent(ctx, topic)
 		return nil, connecting.GivenUp(ctx, absent, ranks.List(absent))
@@ -41,20 +60,30 @@ func share[T any](ctx context.Context, b *exchange, topic string, mine T) ([]T, 
 	}
 	values := make([]T, b.size)
 	for rank := range values {
-		var ok bool
-		if values[rank], ok = byRank[rank]; !ok {
+		switch theirs, ok := byRank[rank]; {
+		case !ok:
 			return nil, backends.Faultf(backends.ErrMismatch, []int{rank}, "the store has no %s of rank %d", topic, rank)
+		case !hmac.Equal(theirs.MAC, b.mac(topic, rank, theirs.Value)):
+			return nil, backends.Faultf(backends.ErrPeerLost, []int{rank},
+				"rank %d's %s in the store is not signed with this group's secret (is LCCL_SECRET the same there?)", rank, topic)
+		case json.Unmarshal(theirs.Value, &values[rank]) != nil:
+			return nil, unreadable(topic, rank)
 		}
 	}
 	return values, nil
 }
 
-func collect[T any](ctx context.Context, b *exchange, topic string, mine T) (map[int]T, error) {
-	byRank := map[int]T{b.rank: mine}
+func unreadable(topic string, rank int) error {
+	return backends.Faultf(backends.ErrMismatch, []int{rank}, "rank %d's %s in the store is unreadable", rank, topic)
+}
+
+// collect checks no signature, so that a bad one reaches every rank, and none waits in vain.
+func (b *exchange) collect(ctx context.Context, topic string, mine any) (map[int]signed, error) {
+	byRank := map[int]signed{b.rank: b.sign(topic, mine)}
 	read := func(rank int) error {
 		encoded, err := b.store.Get(ctx, keyOf(topic, "branch", rank))
 		if err == nil && json.Unmarshal(encoded, &byRank) != nil {
-			err = backends.Faultf(backends.ErrMismatch, []int{rank}, "rank %d's %s in the store is unreadable", rank, topic)
+			err = unreadable(topic, rank)
 		}
 		return err
 	}

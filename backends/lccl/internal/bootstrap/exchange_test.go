@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/shm"
 	"lccl/backends/lccl/internal/tuning"
@@ -24,7 +25,7 @@ func TestTheExchangeNamesTheLateRank(t *testing.T) {
 		meeting := store.NewMemory()
 		shared := func(rank int) *exchange { return &exchange{store: meeting, rank: rank, size: size} }
 		for rank := 2; rank < size; rank++ {
-			require.NoError(t, shared(rank).write(t.Context(), keyOf("topic", "branch", rank), map[int]int{rank: 0}))
+			require.NoError(t, shared(rank).write(t.Context(), keyOf("topic", "branch", rank), map[int]signed{rank: shared(rank).sign("topic", 0)}))
 		}
 		if cameAndStalled {
 			require.NoError(t, shared(late).write(t.Context(), keyOf("topic", "present", late), true))
@@ -60,7 +61,7 @@ func TestRanksThatWaitForTheirHostsMemoryAreNotBlamed(t *testing.T) {
 				_, err = share(ctx, shared, "identity", identityOf(s))
 			}
 			if err == nil && cameToHandOver {
-				err = shared.write(ctx, keyOf(handOverTopic, "branch", rank), map[int]string{rank: ""})
+				err = shared.write(ctx, keyOf(handOverTopic, "branch", rank), map[int]signed{rank: shared.sign(handOverTopic, "")})
 			}
 			return err
 		}
@@ -77,5 +78,35 @@ func TestRanksThatWaitForTheirHostsMemoryAreNotBlamed(t *testing.T) {
 			require.ErrorAs(t, err, &fault)
 			require.Equal(t, []int{frozen}, fault.Ranks, "%v", err)
 		}
+	}
+}
+
+func TestTheExchangeRefusesWhatItsRankDidNotSign(t *testing.T) {
+	secret := auth.NewSecret([]byte("id"), "passphrase")
+	signer := func(s auth.Secret, rank int) *exchange { return &exchange{secret: s, rank: rank} }
+	genuine := signer(secret, 1).sign("address", "192.0.2.1:1")
+	for name, forged := range map[string]signed{
+		"changed":                {Value: []byte(`"192.0.2.9:1"`), MAC: genuine.MAC},
+		"unsigned":               {Value: genuine.Value},
+		"without the passphrase": signer(auth.NewSecret([]byte("id"), ""), 1).sign("address", "192.0.2.9:1"),
+		"another rank's":         signer(secret, 0).sign("address", "192.0.2.9:1"),
+		"another topic's":        signer(secret, 1).sign("identity", "192.0.2.9:1"),
+	} {
+		t.Run(name, func(t *testing.T) {
+			shared := &exchange{store: store.NewMemory(), secret: secret, size: 2}
+			read := func(theirs signed) ([]string, error) {
+				require.NoError(t, shared.write(t.Context(), keyOf("address", "branch", 1), map[int]signed{1: theirs}))
+				return share(t.Context(), shared, "address", "<own>")
+			}
+			values, err := read(genuine)
+			require.NoError(t, err)
+			require.Equal(t, []string{"<own>", "192.0.2.1:1"}, values)
+
+			_, err = read(forged)
+			var fault *backends.Fault
+			require.ErrorAs(t, err, &fault)
+			require.Equal(t, []int{1}, fault.Ranks)
+			require.ErrorContains(t, err, "not signed")
+		})
 	}
 }

@@ -1,0 +1,76 @@
+package clique
+
+import (
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/ecdh"
+	"crypto/hpke"
+	"crypto/rand"
+	"errors"
+
+	"lccl/backends"
+)
+
+// A clique's id is its secret, and others may be able to read the store. So rank 0
+// encrypts the id under a random key, and that key to each other rank's public key (RFC 9180).
+// A sealed id is the encrypted keys in the order of the ranks, then the encrypted id.
+const (
+	publicKeyBytes = 32
+	keyBytes       = 16
+	tagBytes       = 16
+	sealedKeyBytes = publicKeyBytes + keyBytes + tagBytes
+	// sealingBytes is what encryption adds to the id: a nonce and a tag.
+	sealingBytes = 12 + tagBytes
+	sealingInfo  = "lccl clique id"
+)
+
+var kem = hpke.DHKEM(ecdh.X25519())
+
+// seal encrypts id for the owners of all seats but rank 0's.
+func seal(id backends.UniqueID, seats []seat) ([]byte, error) {
+	key := make([]byte, keyBytes)
+	_, _ = rand.Read(key) // never fails
+	var sealed []byte
+	for rank := 1; rank < len(seats); rank++ {
+		recipient, err := kem.NewPublicKey(seats[rank].publicKey[:])
+		var sealedKey []byte
+		if err == nil {
+			sealedKey, err = hpke.Seal(recipient, hpke.HKDFSHA256(), hpke.AES128GCM(), []byte(sealingInfo), key)
+		}
+		if err != nil {
+			return nil, backends.Faultf(backends.ErrMismatch, []int{rank}, "rank %d's public key is unusable: %v", rank, err)
+		}
+		sealed = append(sealed, sealedKey...)
+	}
+	aead, err := newAEAD(key)
+	if err != nil {
+		return nil, err
+	}
+	return aead.Seal(sealed, nil, id, nil), nil
+}
+
+// unseal returns the id in a verdict, to a rank other than 0.
+func unseal(verdict note, rank int, own hpke.PrivateKey) (backends.UniqueID, error) {
+	end := (verdict.size - 1) * sealedKeyBytes
+	if len(verdict.sealedID) < end {
+		return nil, errors.New("the id is cut short")
+	}
+	sealedKey := verdict.sealedID[(rank-1)*sealedKeyBytes:][:sealedKeyBytes]
+	key, err := hpke.Open(own, hpke.HKDFSHA256(), hpke.AES128GCM(), []byte(sealingInfo), sealedKey)
+	if err != nil {
+		return nil, err
+	}
+	aead, err := newAEAD(key)
+	if err != nil {
+		return nil, err
+	}
+	return aead.Open(nil, nil, verdict.sealedID[end:], nil)
+}
+
+func newAEAD(key []byte) (cipher.AEAD, error) {
+	block, err := aes.NewCipher(key)
+	if err != nil {
+		return nil, err
+	}
+	return cipher.NewGCMWithRandomNonce(block)
+}
