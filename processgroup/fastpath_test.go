@@ -19,7 +19,7 @@ type smallCall struct {
 }
 
 func anySmallCall(rng *rand.Rand) smallCall {
-	size := 4 * []int{1, 2, 3, 52, 53, 256, 512, 513}[rng.IntN(8)] // around a card's body, and the shortcut's limit
+	size := 4 * []int{1, 2, 3, 52, 53, 256, 512, 513}[rng.IntN(8)] // around a header's body, and the fast path's limit
 	return smallCall{
 		dtype: []backends.DType{backends.Uint8, backends.Int32}[rng.IntN(2)],
 		op:    []backends.ReduceOp{Sum, Max}[rng.IntN(2)],

@@ -22,7 +22,7 @@ import (
 	"lccl/store"
 )
 
-// tinyStaging makes inputs of a few hundred bytes take both ways, fill every lane, and wrap.
+// tinyStaging makes inputs of a few hundred bytes take both ways, fill every channel, and wrap.
 var tinyStaging = peermem.Tuning{Staging: 2304, MinPiece: 32, OneStep: 160, OneStepOverPCIe: 160, Crowd: 1, Grace: 5 * time.Second}
 
 func conformOnGPUs(t *testing.T, o devicetest.Options) {

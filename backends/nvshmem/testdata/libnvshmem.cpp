@@ -71,7 +71,7 @@ struct Board {
   } pes[kMostPEs];
 };
 
-struct Parcel {
+struct Transfer {
   char *to;
   std::vector<char> data;
 };
@@ -86,7 +86,7 @@ struct World {
   int watches[kMostPEs];  // each is readable once its PE has exited
   size_t used;
   std::mutex network;
-  std::vector<Parcel> in_flight;
+  std::vector<Transfer> in_flight;
 } &world = *new World();
 
 void require(bool condition, const char *problem) {

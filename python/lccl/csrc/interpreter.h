@@ -36,8 +36,8 @@ class ExitGuard {
  public:
   // Never destroyed: callbacks can still arrive while exit() runs.
   static ExitGuard &instance() {
-    static auto *gate = new ExitGuard;
-    return *gate;
+    static auto *guard = new ExitGuard;
+    return *guard;
   }
 
   // Runs the body of a callback from lccl, or returns false if Python is gone. The caller must

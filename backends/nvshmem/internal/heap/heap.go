@@ -1,6 +1,6 @@
 // Package heap hands out one PE's copy of symmetric memory.
 //
-// NVSHMEM allocates and frees only with all of a world's PEs, which a subgroup cannot muster, and
+// NVSHMEM allocates and frees only with all of a world's PEs, which a subgroup does not have, and
 // which nobody can after a death. So segments are allocated ahead and kept, and each PE cuts up its
 // own copy as it likes. A block is reached by its [Place], which its owner tells the others.
 package heap
