@@ -7,6 +7,7 @@ LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
 PREBUILD_FOR ?= $(BIN)/python
 ROUNDS ?= 500
+HISTORIES ?= 10000
 SEED ?= 1
 
 GOLANGCI_LINT_VERSION := v2.12.2
@@ -50,7 +51,8 @@ make test-gpu-pack
                 archive those tests for a host that has torch and a compiler, but no Go or network
 make test-arm64 run the Go tests of the kernels and the engine for arm64, under qemu-user;
                 ARM64_ONLY=kernels leaves out the engine
-make chaos      kill, stop, desynchronise and cut off ranks at random: ROUNDS=500, SEED=1
+make chaos      kill, stop, desynchronise and cut off ranks at random, on a simulated network
+                and as real processes: HISTORIES=10000, ROUNDS=500, SEED=1
 make bench      time lccl beside Open MPI, memcpy and Gloo, from C and from Python
 make lint       check all code (or: lint-go, lint-python, lint-c)
 make dev        install lccl, editable, in $(VENV); run it again after changing Go code
@@ -182,6 +184,8 @@ test-arm64:
 	build/test-arm64.sh $(ARM64_ONLY)
 
 chaos:
+	go test -count=1 -timeout=0 -run=TestHistories ./backends/lccl/internal/membership/consensus \
+		-args -histories=$(HISTORIES) -seed=$(SEED)
 	go test -count=1 -timeout=0 -parallel=4 -v ./internal/chaos -args -rounds=$(ROUNDS) -seed=$(SEED)
 
 bench: dev
