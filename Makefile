@@ -136,7 +136,7 @@ test: test-gpu-sim
 	@$(MAKE) --no-print-directory test-python LEFT_OUT='$(CUDA_TESTS)'
 
 test-quick:
-	$(TESTING) go test -short -vet=off ./backends/lccl \
+	@$(TESTING) go test -short -vet=off ./backends/lccl \
 		$(filter-out $(GPU_PACKAGES) lccl/internal/chaos,$(shell go list ./...))
 
 test-go: $(VENV)/.torch redis gpu-downloads

@@ -63,7 +63,7 @@ func TestKinds(t *testing.T) {
 	} {
 		kind := backends.Kind(value)
 		assert.Equal(t, name, kind.String())
-		assert.Equal(t, value <= 10, kind.IsCollective(), name)
+		assert.Equal(t, value >= 1 && value <= 10, kind.IsCollective(), name)
 	}
 }
 

@@ -106,7 +106,7 @@ func (b *Builder) Tidy(ctx context.Context) {
 func withdraw(ctx context.Context, shared *exchange, cause error) {
 	ctx, cancel := context.WithTimeout(ctx, storeGrace)
 	defer cancel()
-	_, _ = shared.collect(ctx, "identity", identity{Version: auth.Version, Failure: fmt.Sprintf("%.300s", cause)}) // the cause matters more
+	_, _ = shared.collect(ctx, "identity", identity{Failure: fmt.Sprintf("%.300s", cause)}) // the cause matters more
 }
 
 // gatherTime is several times what a hand-over takes. A clique of several hosts waits for that long in vain.
@@ -172,11 +172,6 @@ func (b *Builder) findHosts(ctx context.Context, shared *exchange) error {
 
 func checkAlike(identities []identity) error {
 	for rank, other := range identities {
-		if other.Version != auth.Version {
-			return backends.Faultf(backends.ErrMismatch, []int{rank},
-				"rank %d runs another release of lccl, whose protocol is not this one's (%d): install the same on every host",
-				rank, auth.Version)
-		}
 		if other.Failure != "" {
 			return backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot start: %s", rank, other.Failure)
 		}

@@ -34,10 +34,12 @@ const (
 	excuseTime = 50 * time.Millisecond
 )
 
-// A signed is one rank's value on a topic, in JSON, and a MAC of all three.
+// A signed is one rank's value on a topic, in JSON, with a MAC of the topic, the rank and the value.
 type signed struct {
-	Value json.RawMessage
-	MAC   []byte
+	// Version is that of the protocol. It is checked first, as another may sign in another way.
+	Version int
+	Value   json.RawMessage
+	MAC     []byte
 }
 
 func (b *exchange) mac(topic string, rank int, value []byte) []byte {
@@ -46,7 +48,7 @@ func (b *exchange) mac(topic string, rank int, value []byte) []byte {
 
 func (b *exchange) sign(topic string, value any) signed {
 	encoded, _ := json.Marshal(value) // numbers, strings and addresses cannot fail
-	return signed{encoded, b.mac(topic, b.rank, encoded)}
+	return signed{auth.Version, encoded, b.mac(topic, b.rank, encoded)}
 }
 
 // share returns every rank's value on a topic.
@@ -63,6 +65,10 @@ func share[T any](ctx context.Context, b *exchange, topic string, mine T) ([]T, 
 		switch theirs, ok := byRank[rank]; {
 		case !ok:
 			return nil, backends.Faultf(backends.ErrMismatch, []int{rank}, "the store has no %s of rank %d", topic, rank)
+		case theirs.Version != auth.Version:
+			return nil, backends.Faultf(backends.ErrMismatch, []int{rank},
+				"rank %d runs another release of lccl, whose protocol is not this one's (%d): install the same on every host",
+				rank, auth.Version)
 		case !hmac.Equal(theirs.MAC, b.mac(topic, rank, theirs.Value)):
 			return nil, backends.Faultf(backends.ErrPeerLost, []int{rank},
 				"rank %d's %s in the store is not signed with this group's secret (is LCCL_SECRET the same there?)", rank, topic)

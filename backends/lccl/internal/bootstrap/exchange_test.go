@@ -86,8 +86,8 @@ func TestTheExchangeRefusesWhatItsRankDidNotSign(t *testing.T) {
 	signer := func(s auth.Secret, rank int) *exchange { return &exchange{secret: s, rank: rank} }
 	genuine := signer(secret, 1).sign("address", "192.0.2.1:1")
 	for name, forged := range map[string]signed{
-		"changed":                {Value: []byte(`"192.0.2.9:1"`), MAC: genuine.MAC},
-		"unsigned":               {Value: genuine.Value},
+		"changed":                {auth.Version, []byte(`"192.0.2.9:1"`), genuine.MAC},
+		"unsigned":               {auth.Version, genuine.Value, nil},
 		"without the passphrase": signer(auth.NewSecret([]byte("id"), ""), 1).sign("address", "192.0.2.9:1"),
 		"another rank's":         signer(secret, 0).sign("address", "192.0.2.9:1"),
 		"another topic's":        signer(secret, 1).sign("identity", "192.0.2.9:1"),

@@ -6,14 +6,11 @@ import (
 	"os"
 	"sync"
 
-	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/settings"
 )
 
 // An identity is what the ranks first tell each other.
 type identity struct {
-	// Version is that of the protocol.
-	Version int
 	// Machine is the same for ranks that share a kernel and its loopback interface.
 	Machine string
 	// Host is the same for ranks that are to try to share memory.
@@ -41,5 +38,5 @@ func identityOf(s settings.Settings) identity {
 		return fmt.Sprintf("%.12x", sha256.Sum256(fmt.Appendf(nil, "%q", parts)))
 	}
 	machine := digest(string(boot), network, name)
-	return identity{Version: auth.Version, Machine: machine, Host: digest(machine, s.HostID), Transport: s.Transport, TLS: s.TLS}
+	return identity{Machine: machine, Host: digest(machine, s.HostID), Transport: s.Transport, TLS: s.TLS}
 }
