@@ -124,16 +124,16 @@ wheel: venv
 
 # Tests
 
-SIDE_BY_SIDE := --no-print-directory --jobs=2 --output-sync=target --keep-going
-GO_TEST := $(TESTING) go test -race -vet=off # `make lint` runs vet
+SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target --keep-going
+GO_TEST := $(TESTING) go test -race -timeout=20m -vet=off # `make lint` runs vet
 GO_PACKAGES := ./...
 GPU_PACKAGES = $(shell build/gpu-packages.sh)
 CUDA_TESTS := $(wildcard python/tests/test_cuda*.py)
 LEFT_OUT :=
 
 test: test-gpu-sim
-	@$(MAKE) --no-print-directory test-go GO_PACKAGES='$(filter-out $(GPU_PACKAGES),$(shell go list ./...))'
-	@$(MAKE) --no-print-directory test-python LEFT_OUT='$(CUDA_TESTS)'
+	@$(MAKE) $(SIDE_BY_SIDE) test-ranks test-programs test-go LEFT_OUT='$(CUDA_TESTS)' \
+		GO_PACKAGES='$(filter-out $(GPU_PACKAGES),$(shell go list ./...))'
 
 test-quick:
 	@$(TESTING) go test -short -vet=off ./backends/lccl \
