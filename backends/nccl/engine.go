@@ -75,6 +75,9 @@ func (e *engine) Poll() (settled bool, err error) {
 	return !e.launching.Load(), e.err()
 }
 
+// Launching implements [gpu.BackgroundLauncher].
+func (e *engine) Launching() bool { return e.launching.Load() }
+
 // note records the communicator's state. The caller holds mu.
 func (e *engine) note(state error) {
 	if errors.Is(state, libnccl.ErrInProgress) {

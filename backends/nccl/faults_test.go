@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -134,6 +135,26 @@ func TestAbortEndsALaunchThatWaitsForAPeer(t *testing.T) {
 	w.ranks[0].Abort(backends.ErrAborted)
 	require.ErrorIs(t, first.finish(), backends.ErrAborted)
 	require.Eventually(t, func() bool { return aborts() == 1 }, hang, time.Millisecond)
+}
+
+func TestAnAbortedOperationOutlastsItsLaunch(t *testing.T) {
+	w := newWorld(t, nil, 0, 1)
+	w.requireSum(w.start(), 21)
+	release, launches := stall(t, "launch", 0), counter("launch", 0)
+	sum := w.ranks[0].start(t)
+	launched, err := sum.Launch(20 * time.Millisecond)
+	require.NoError(t, err)
+	require.False(t, launched)
+	require.Eventually(t, func() bool { return launches() == 1 }, hang, time.Millisecond)
+
+	w.ranks[0].Abort(backends.ErrAborted)
+	var released atomic.Bool
+	time.AfterFunc(100*time.Millisecond, func() {
+		released.Store(true)
+		release()
+	})
+	require.ErrorIs(t, sum.finish(), backends.ErrAborted)
+	require.True(t, released.Load(), "the caller may now free memory that a kernel is yet to use")
 }
 
 func TestWhatAnAbortedPeerLetsEndIsNotASuccess(t *testing.T) {

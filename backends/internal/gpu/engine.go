@@ -174,3 +174,10 @@ type Message struct {
 	Peer   int
 	IsSend bool
 }
+
+// A BackgroundLauncher is an [Engine] whose library launches kernels on a thread of its own,
+// which may still do so just after an Abort.
+type BackgroundLauncher interface {
+	// Launching reports whether that thread may yet put something on a stream. It needs no context.
+	Launching() bool
+}

@@ -310,6 +310,7 @@ func (e *execution) fail(cause error) error {
 			done, _ = e.comparison.Advance(time.Millisecond)
 		}
 	}
+	e.awaitLaunch()
 	// A stream that has not reached the operation may be held up by anything, and will find it aborted.
 	_ = e.comm.device.Do(func() error { // a context that has failed runs nothing more
 		_ = e.flattener.finish(false)
@@ -325,6 +326,22 @@ func (e *execution) fail(cause error) error {
 	e.comparing.pass()
 	e.release()
 	return cause
+}
+
+// awaitLaunch returns once a [BackgroundLauncher] has put the operation on its stream, or given up.
+// Otherwise the kernel could reach the stream after the operation's memory has been freed.
+func (e *execution) awaitLaunch() {
+	if !e.enqueued || e.end != nil {
+		return
+	}
+	var launcher BackgroundLauncher
+	_ = e.slot.use(func(engine Engine) error { // one that has been closed launches nothing
+		launcher, _ = engine.(BackgroundLauncher)
+		return nil
+	})
+	for began := time.Now(); launcher != nil && launcher.Launching() && time.Since(began) < drainTime; {
+		time.Sleep(time.Millisecond)
+	}
 }
 
 func (e *execution) release() {

@@ -295,7 +295,13 @@ int ncclGroupEnd() {
   std::shared_ptr<Kernel> kernel(std::exchange(group.kernel, nullptr));
   TRY(std::exchange(group.result, apiSuccess));
   if (kernel == nullptr) return apiSuccess;
-  return begin(__func__, *kernel->comm, [kernel] { return kernel->launch(); });
+  return begin(__func__, *kernel->comm, [kernel] {
+    // A test can hold the thread here, where it has looked at the abort flag for the last time.
+    Control &launch = control("launch", kernel->comm->device);
+    launch.calls++;
+    await(Flag(false), [&] { return launch.stalled == 0; });
+    return kernel->launch();
+  });
 }
 
 int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int residence, api_handle handle) {
