@@ -91,9 +91,11 @@ func TestCloseCancelsOnlyReceivesThatNothingHasMatched(t *testing.T) {
 		send.DType = backends.Int64
 		sending, err := w[1].comm.Start(&send)
 		require.NoError(t, err)
+		// If the receiver keeps up with it, a single step sends the whole message.
+		sent := false
 		require.Eventually(t, func() bool {
-			if _, err := sending.Advance(0); err != nil {
-				return false
+			if sent, err = sending.Advance(0); sent || err != nil {
+				return true
 			}
 			resume := Pause(matched)
 			if resume != nil {
@@ -101,11 +103,12 @@ func TestCloseCancelsOnlyReceivesThatNothingHasMatched(t *testing.T) {
 			}
 			return resume == nil
 		}, hang, 20*time.Millisecond)
+		require.NoError(t, err)
 
 		closed := closing(t, w[0])
 		time.Sleep(closeGrace + 2*slice)
-		for done := false; !done; {
-			done, err = sending.Advance(slice)
+		for !sent {
+			sent, err = sending.Advance(slice)
 		}
 		require.NoError(t, err)
 		require.NoError(t, <-closed)
