@@ -15,6 +15,10 @@ type Op struct {
 	// DType is that of In and Out.
 	DType  DType
 	Reduce ReduceOp
+	// Compression is that of an AllReduce, of floats with Sum or Avg. If Residual is set, it has a float32 for each
+	// element of In: what earlier compressions have lost, which this one makes up for and then replaces.
+	Compression Compression
+	Residual    []float32
 	// Seq numbers a communicator's collectives from 1.
 	Seq uint64
 	// Peer is the root of a collective, or the other end of a message. A backend
@@ -44,6 +48,8 @@ type Op struct {
 	// Optional lets a message, or a wait for a signal, end with [ErrPeerLost] alone if its peer
 	// leaves before it is matched. A backend may instead fail the communicator, as for any other.
 	Optional bool
+	// Held starts a collective of an [Overlapper] as if [Holder.Hold] had returned true for it.
+	Held bool
 	// Unattended may be set between two calls of Advance. It means that no caller
 	// is running the operation, so its core is wanted for other work.
 	Unattended bool

@@ -41,6 +41,17 @@ type Link struct {
 // Peer returns the rank at the other end.
 func (l *Link) Peer() int { return l.peer }
 
+// Number returns what the link's purpose was [Purpose.Numbered] with.
+func (l *Link) Number() int { return l.purpose.number() }
+
+// Descriptor returns the link's socket, for asking the kernel about it, if it is connected.
+func (l *Link) Descriptor() (fd int, connected bool) {
+	if s := l.socket.Load(); s != nil {
+		return s.fd, true
+	}
+	return 0, false
+}
+
 // Ended reports whether the peer has left, and all that it wrote has been read.
 func (l *Link) Ended() bool { return l.ended.Load() }
 
@@ -66,7 +77,7 @@ func (l *Link) open(s *session) {
 	}
 	l.socket.Store(sock)
 	close(l.opened)
-	n.handler.Changed(l.purpose)
+	n.handler.Changed(l.purpose.base())
 }
 
 // end is called when nothing more can come from the peer.
@@ -81,14 +92,14 @@ func (l *Link) end(cause error) {
 		}
 		if _, failedCall := errors.AsType[*unreachable](cause); failedCall && l.socket.Load() != nil {
 			l.ending.Store(false) // our knock came too late, but the peer's own call did not
-			n.handler.Changed(l.purpose)
+			n.handler.Changed(l.purpose.base())
 			return
 		}
 		if fault := n.Explain(l.peer, cause); fault != nil {
 			n.handler.Failed(fault)
 		}
 		l.ended.Store(true)
-		n.handler.Changed(l.purpose)
+		n.handler.Changed(l.purpose.base())
 	})
 }
 
@@ -107,7 +118,7 @@ func (l *Link) Write(header, payload []byte) (n int, err error) {
 	switch {
 	case errors.Is(err, errWouldBlock):
 		l.awaits.Or(unix.POLLOUT)
-	case err != nil && l.purpose == Collectives: // messages are always being read too, and may have some left
+	case err != nil && l.purpose.base() == Collectives: // messages are always being read too, and may have some left
 		l.end(err)
 	}
 	return n, nil

@@ -30,6 +30,21 @@ const (
 	knock Purpose = 1 << 8
 )
 
+// MaxLinks bounds the links that a pair of ranks has for one purpose.
+const MaxLinks = 256
+
+// Numbered returns the purpose of another link for p, which is itself number 0.
+func (p Purpose) Numbered(number int) Purpose { return p | Purpose(number)<<16 }
+
+// base and number undo Numbered.
+func (p Purpose) base() Purpose { return p & (1<<16 - 1) }
+func (p Purpose) number() int   { return int(p >> 16) }
+
+type linkKey struct {
+	peer    int
+	purpose Purpose
+}
+
 // Options are a node's settings.
 type Options struct {
 	Secret     auth.Secret
@@ -80,11 +95,11 @@ type Node struct {
 	knocking   sync.Mutex
 
 	mu         sync.Mutex
-	links      [control]map[int]*Link // by purpose and peer
-	fates      []fate                 // by rank
-	leftOutBy  map[int]bool           // the ranks that have called LeaveOut on this one
-	leavesOut  map[int]bool           // those on which this one has
-	watchers   map[*session]int       // the rank at the other end of each control connection that this one writes
+	links      map[linkKey]*Link
+	fates      []fate           // by rank
+	leftOutBy  map[int]bool     // the ranks that have called LeaveOut on this one
+	leavesOut  map[int]bool     // those on which this one has
+	watchers   map[*session]int // the rank at the other end of each control connection that this one writes
 	report     []byte
 	superseded bool
 }
@@ -93,10 +108,7 @@ type Node struct {
 func Listen(o Options) (*Node, error) {
 	n := &Node{
 		Options: o, started: make(chan struct{}), fates: make([]fate, o.Size),
-		leftOutBy: map[int]bool{}, leavesOut: map[int]bool{}, watchers: map[*session]int{},
-	}
-	for purpose := range n.links {
-		n.links[purpose] = map[int]*Link{}
+		leftOutBy: map[int]bool{}, leavesOut: map[int]bool{}, watchers: map[*session]int{}, links: map[linkKey]*Link{},
 	}
 	var err error
 	if n.ours, err = localAddresses(); err != nil {
@@ -166,11 +178,11 @@ func (n *Node) Link(peer int, purpose Purpose) *Link {
 func (n *Node) link(peer int, purpose Purpose) (l *Link, isNew bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l = n.links[purpose][peer]; l != nil {
+	if l = n.links[linkKey{peer, purpose}]; l != nil {
 		return l, false
 	}
 	l = &Link{node: n, peer: peer, purpose: purpose, opened: make(chan struct{})}
-	n.links[purpose][peer] = l
+	n.links[linkKey{peer, purpose}] = l
 	return l, true
 }
 
@@ -244,12 +256,14 @@ func (n *Node) knockFor(l *Link) bool {
 	return true
 }
 
-// Links appends those that exist for purpose.
+// Links appends those that exist for purpose, whatever their numbers.
 func (n *Node) Links(links []*Link, purpose Purpose) []*Link {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, l := range n.links[purpose] {
-		links = append(links, l)
+	for _, l := range n.links {
+		if l.purpose.base() == purpose {
+			links = append(links, l)
+		}
 	}
 	return links
 }
@@ -264,10 +278,8 @@ func (n *Node) Leave() {
 	}
 	n.sayGoodbye()
 	n.cancel()
-	for _, links := range n.links {
-		for _, l := range links {
-			l.finishWriting()
-		}
+	for _, l := range n.links {
+		l.finishWriting()
 	}
 }
 
@@ -288,10 +300,8 @@ func (n *Node) Disconnect() {
 	n.Leave()
 	n.running.Wait()
 	deadline := time.Now().Add(lingerTime)
-	for purpose := range n.links {
-		for _, l := range n.Links(nil, Purpose(purpose)) {
-			l.close(deadline)
-		}
+	for _, l := range n.Links(n.Links(nil, Collectives), Messages) {
+		l.close(deadline)
 	}
 }
 
@@ -299,7 +309,7 @@ func (n *Node) Disconnect() {
 func (n *Node) Left(peer int, purpose Purpose) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l := n.links[purpose][peer]; l != nil {
+	if l := n.links[linkKey{peer, purpose}]; l != nil {
 		return l.Ended()
 	}
 	return n.fates[peer] == left || n.fates[peer] == absent

@@ -91,13 +91,16 @@ func (n *Node) answer(conn auth.Conn) (keep func()) {
 	if _, err := io.ReadFull(s, token[:]); err != nil || n.ctx.Err() != nil && (purpose != shrink || n.shrinking == nil) {
 		return nil
 	}
-	if purpose == Collectives || purpose == Messages {
+	if purpose.number() >= MaxLinks {
+		return nil
+	}
+	if purpose.base() == Collectives || purpose.base() == Messages {
 		return n.answerLink(peer, purpose, s)
 	}
 	if _, err := s.Write(token[:]); err != nil {
 		return nil
 	}
-	switch purpose {
+	switch purpose.base() {
 	case control:
 		keep = func() { n.addWatcher(peer, s) }
 	case drain:
