@@ -61,6 +61,7 @@ func (g *Group) fail(cause error) error {
 	}
 	queued, onFailure, devices := g.queue.takeQueued(), g.onFailure, g.devices
 	g.onFailure = nil
+	g.call()
 	g.noteProgress()
 	g.mu.Unlock()
 

@@ -131,7 +131,8 @@ func (g *Group) tryCollective(r *Request) (*Work, error) {
 		g.mu.Unlock()
 		return nil, err
 	}
-	q.busy = true
+	q.busy, q.current = true, t
+	g.rewindFor(t)
 	g.pending++
 	g.issued++
 	t.issued = 0 // it is recorded as it starts
@@ -142,10 +143,10 @@ func (g *Group) tryCollective(r *Request) (*Work, error) {
 	g.mu.Lock()
 	if done {
 		g.recorder.end(t, err)
-		t.op, t.fused, t.execution = backends.Op{}, nil, nil
+		t.op, t.fused, t.execution, q.current = backends.Op{}, nil, nil, nil
 		g.ended()
 	} else {
-		w, t.inQueue, q.inline, q.current = t.work, true, nil, t
+		w, t.inQueue, q.inline = t.work, true, nil
 	}
 	g.release()
 	g.mu.Unlock()

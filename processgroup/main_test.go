@@ -101,6 +101,12 @@ func overBoth(t *testing.T, body func(t *testing.T, newWorld func(size int) worl
 	}
 }
 
+// overAll is overBoth, and then with groups that overlap all that they may.
+func overAll(t *testing.T, body func(t *testing.T, newWorld func(size int) world)) {
+	overBoth(t, body)
+	t.Run("eager", func(t *testing.T) { body(t, func(size int) world { return newEagerWorld(t, size) }) })
+}
+
 func zeros(n int) Buffer { return Slice(make([]int64, n)) }
 
 func assertFault(t *testing.T, err, class error, ranks ...int) {

@@ -33,32 +33,42 @@ func (t *task) hold() (resume func(), known bool) {
 	if !t.resumed.CompareAndSwap(nil, &resumed) {
 		return nil, false
 	}
-	t.advancing.Lock()
-	defer t.advancing.Unlock()
+	defer t.lock()()
 	proceed := func() {
 		t.resumed.Store(nil)
-		close(resumed)
+		if close(resumed); t.inQueue {
+			t.group.startEarly()
+		}
 	}
 	if t.over || t.group.device != nil || t.op.Out.Size() == 0 {
 		proceed() // there is nothing to keep from the caller
 		return func() {}, true
 	}
-	if t.execution == nil { // it is still in the queue
-		return proceed, true
-	}
 	holder, ok := t.execution.(backends.Holder)
-	if !ok || !holder.Hold() {
+	if t.execution != nil && (!ok || !holder.Hold()) {
 		proceed()
 		return nil, ok
 	}
 	return func() {
-		t.advancing.Lock()
-		defer t.advancing.Unlock()
-		if !t.over {
+		defer t.lock()()
+		if !t.over && t.execution != nil { // or else it has not started, or has been rewound
 			holder.Release()
 		}
 		proceed()
 	}, true
+}
+
+// lock keeps t from being advanced, started early or rewound.
+func (t *task) lock() (unlock func()) {
+	t.advancing.Lock()
+	if !t.inQueue {
+		return t.advancing.Unlock
+	}
+	t.group.mu.Lock()
+	return func() {
+		t.group.mu.Unlock()
+		t.advancing.Unlock()
+	}
 }
 
 // beginStep takes advancing. If the task is paused, it waits for about patience instead, and returns false.

@@ -31,6 +31,8 @@ type Place struct {
 	group *Group // in whose order it is, if any
 	// queued is whether it holds up that group's queue. The group's mu guards it.
 	queued bool
+	// follows has the footprint of each collective that the callback follows.
+	follows []*footprint
 	// forwards is set for a framework's callback, in which the program's own may or may not run. It marks nothing.
 	forwards bool
 
@@ -129,6 +131,9 @@ func (g *Group) reserve(after ...*task) *Place {
 		return p
 	}
 	p.group = g
+	for _, t := range after {
+		p.follows = append(p.follows, t.footprint)
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.refusal != nil {

@@ -24,29 +24,78 @@ type instruction struct {
 	callback []instruction // nil for a sum
 	wait     bool
 	twice    bool // the sum's tensor is listed twice
+	// Otherwise its second tensor goes between these offsets, in half tensors, of memory that all the sums share.
+	from, to int
+	// triples is set for a callback that begins by changing that output of the sum just before it.
+	triples bool
 }
 
+// sharedTensors is how many tensors fit into the shared memory.
+const sharedTensors = 6
+
+// randomBody makes callbacks that issue nothing if depth is 0.
 func randomBody(random *rand.Rand, ids *int, length, depth int) (body []instruction) {
+	offset := func() int { return 2*random.IntN(sharedTensors-1) + random.IntN(8)/7 }
 	for i := range length {
 		*ids++
-		next := instruction{id: *ids, wait: random.IntN(5) == 0, twice: random.IntN(4) == 0}
-		if i > 0 && depth > 0 && random.IntN(5) < 2 {
-			next.follows, next.callback = random.IntN(i), randomBody(random, ids, 1+random.IntN(3), depth-1)
+		next := instruction{id: *ids, wait: random.IntN(8) == 0, twice: random.IntN(8) == 0, from: offset(), to: offset()}
+		if i > 0 && random.IntN(5) < 2 {
+			next.follows, next.callback = max(random.IntN(i), random.IntN(2)*(i-1)), []instruction{}
+			next.triples = next.follows == i-1 && body[i-1].callback == nil && !body[i-1].twice
+			if depth > 0 && random.IntN(2) == 0 {
+				next.callback = randomBody(random, ids, 1+random.IntN(3), depth-1)
+			}
 		}
 		body = append(body, next)
 	}
 	return body
 }
 
-// sumsInOrder is the oracle: a callback's sums come where it was added.
-func sumsInOrder(body []instruction) (ids []int) {
-	for _, next := range body {
-		if next.callback == nil {
-			ids = append(ids, next.id)
-		}
-		ids = append(ids, sumsInOrder(next.callback)...)
+func newShared(rank, elements int) []int64 {
+	shared := make([]int64, sharedTensors*elements)
+	for i := range shared {
+		shared[i] = int64(i*7 + rank)
 	}
-	return ids
+	return shared
+}
+
+func tensorAt(shared []int64, offset int) []int64 {
+	elements := len(shared) / sharedTensors
+	return shared[offset*elements/2:][:elements]
+}
+
+func triple(tensor []int64) {
+	for i := range tensor {
+		tensor[i] *= 3
+	}
+}
+
+// runInOrder is the oracle: one thing after another on each rank's shared memory, and a callback where it was added.
+func runInOrder(body []instruction, shared [][]int64) (sums []int) {
+	for i, next := range body {
+		if next.callback != nil {
+			for _, memory := range shared {
+				if next.triples {
+					triple(tensorAt(memory, body[i-1].to))
+				}
+			}
+			sums = append(sums, runInOrder(next.callback, shared)...)
+			continue
+		}
+		if sums = append(sums, next.id); next.twice {
+			continue
+		}
+		total := make([]int64, len(shared[0])/sharedTensors)
+		for _, memory := range shared {
+			for j, term := range tensorAt(memory, next.from) {
+				total[j] += term
+			}
+		}
+		for _, memory := range shared {
+			copy(tensorAt(memory, next.to), total)
+		}
+	}
+	return sums
 }
 
 // A run is one rank's run of a program, with delays of its own.
@@ -55,28 +104,33 @@ type run struct {
 	group    *Group
 	seed     uint64
 	elements int
+	shared   []int64
 	tensors  sync.Map
 	works    sync.Map
 }
 
 func (r *run) execute(body []instruction) {
 	var futures []*work.Future[Result]
-	for _, next := range body {
+	for i, next := range body {
 		random := rand.New(rand.NewPCG(r.seed, uint64(next.id*100+r.group.Rank())))
 		time.Sleep(time.Duration(random.IntN(3)/2*random.IntN(400)) * time.Microsecond)
 		var future *work.Future[Result]
 		if next.callback != nil {
 			future = work.Then(futures[next.follows], func(result Result) (Result, error) {
+				if next.triples {
+					triple(tensorAt(r.shared, body[i-1].to))
+				}
 				r.execute(next.callback)
 				return result, nil
 			})
 		} else {
 			data := filled(r.elements, int64(next.id)<<(16*r.group.Rank()))
-			tensors := []Buffer{Slice(data), zeros(r.elements)}
+			outs := []Buffer{Slice(data), Slice(tensorAt(r.shared, next.to))}
+			ins := []Buffer{Slice(data), Slice(tensorAt(r.shared, next.from))}
 			if next.twice {
-				tensors[1] = tensors[0]
+				outs[1], ins[1] = outs[0], ins[0]
 			}
-			w := start(r.t, r.group, AllReduceCoalesced(tensors, tensors, Sum))
+			w := start(r.t, r.group, AllReduceCoalesced(outs, ins, Sum))
 			r.tensors.Store(next.id, data)
 			r.works.Store(next.id, w)
 			future = w.Future()
@@ -89,15 +143,18 @@ func (r *run) execute(body []instruction) {
 }
 
 func TestRandomProgramsMatchTheOracle(t *testing.T) {
-	overBoth(t, func(t *testing.T, newWorld func(int) world) {
+	overAll(t, func(t *testing.T, newWorld func(int) world) {
 		for seed := range uint64(25) {
 			random, ids := rand.New(rand.NewPCG(seed, 0)), 0
-			program, elements := randomBody(random, &ids, 16, 2), []int{1, 1, 300, 5000}[random.IntN(4)]
+			program, elements := randomBody(random, &ids, 24, int(seed%3)), []int{2, 2, 300, 5000}[random.IntN(4)]
+			want := [][]int64{newShared(0, elements), newShared(1, elements), newShared(2, elements)}
+			sums := runInOrder(program, want)
 			newWorld(3).each(func(g *Group) {
-				r := &run{t: t, group: g, seed: seed, elements: elements}
+				r := &run{t: t, group: g, seed: seed, elements: elements, shared: newShared(g.Rank(), elements)}
 				r.execute(program)
 				assert.NoError(t, g.Close(), "seed %d", seed) // which finishes what is left
-				for position, id := range sumsInOrder(program) {
+				assert.True(t, slices.Equal(want[g.Rank()], r.shared), "seed %d", seed)
+				for position, id := range sums {
 					data, _ := r.tensors.Load(id)
 					assert.Equal(t, filled(elements, int64(id|id<<16|id<<32)), data, "seed %d, sum %d", seed, id)
 					w, _ := r.works.Load(id)

@@ -11,11 +11,12 @@ import (
 // something to run that no caller is running. The group's mu guards its fields.
 //
 // Its turns are tasks, and the places of callbacks that have not returned. Nothing
-// passes a place, except what that place's own callback issues. See [Place].
+// finishes past a place, except what that place's own callback issues. See [Place].
 type queue struct {
 	busy    bool  // someone is running a task
 	called  bool  // a goroutine is on its way to serve
-	current *task // started and unfinished, when no one is running it
+	rewound bool  // a callback has issued a collective, so nothing starts past a place
+	current *task // the oldest, once it has been taken from turns, until it has finished
 	turns   []turn
 	tasks   int   // in the queue
 	inline  *task // reused by synchronous calls
@@ -50,19 +51,22 @@ func (q *queue) head() *task {
 	return q.turns[0].task
 }
 
-// next takes the head, which is not nil.
-func (q *queue) next() *task {
-	t := q.head()
-	if q.current == nil {
+// take makes the head, which is not nil, the current task, for the caller to run.
+func (g *Group) take() *task {
+	q := &g.queue
+	if q.busy = true; q.current == nil {
+		t := q.turns[0].task
+		g.rewindFor(t)
+		g.startEarly()
 		q.remove(0)
 		q.tasks--
+		q.current = t
 	}
-	q.current = nil
-	return t
+	return q.current
 }
 
 func (q *queue) remove(position int) {
-	if position > 0 {
+	if position > 0 || len(q.turns) == 1 {
 		q.turns = slices.Delete(q.turns, position, position+1)
 		return
 	}
@@ -70,21 +74,24 @@ func (q *queue) remove(position int) {
 	q.turns = q.turns[1:]
 }
 
-// takeQueued empties the queue, and returns its tasks.
+// takeQueued removes the places, and removes and returns the tasks that have not started. The
+// others are left to be run in order, which is how the backend lets go of their buffers.
 func (q *queue) takeQueued() (tasks []*task) {
-	for _, turn := range q.turns {
-		if turn.task != nil {
-			tasks = append(tasks, turn.task)
-		} else {
+	q.turns = slices.DeleteFunc(q.turns, func(turn turn) bool {
+		if turn.task == nil {
 			turn.place.queued = false
+		} else if !turn.task.early {
+			tasks = append(tasks, turn.task)
 		}
-	}
-	q.turns, q.tasks = nil, 0
+		return turn.task == nil || !turn.task.early
+	})
+	q.tasks = len(q.turns)
 	q.stopWatchdog()
 	return tasks
 }
 
 func (g *Group) enqueue(t *task) (*Work, error) {
+	g.allowOverlap(t)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if err := g.admit(t); err != nil {
@@ -96,11 +103,11 @@ func (g *Group) enqueue(t *task) (*Work, error) {
 	t.inQueue = true
 	t.background()
 	q := &g.queue
-	if at := q.position(t.origin.place); q.freeAt(at) && t.isTiny() {
+	at := q.position(t.origin.place)
+	q.turns = slices.Insert(q.turns, at, turn{task: t})
+	if q.tasks++; q.freeAt(at) && t.isTiny() {
 		g.startHere(t)
 	} else {
-		q.turns = slices.Insert(q.turns, at, turn{task: t})
-		q.tasks++
 		g.call()
 	}
 	return t.work, nil
@@ -109,15 +116,15 @@ func (g *Group) enqueue(t *task) (*Work, error) {
 // startHere does as much of t as needs no waiting. The caller holds mu, and no one has t's Work.
 func (g *Group) startHere(t *task) {
 	q := &g.queue
-	q.busy = true
+	g.take()
 	g.mu.Unlock()
 	done, err := t.step(0)
 	if done {
 		t.finish(err)
 	}
 	g.mu.Lock()
-	if !done {
-		q.current = t
+	if done {
+		q.current = nil
 	}
 	if done || q.tasks > 0 {
 		g.release()
@@ -130,7 +137,7 @@ func (g *Group) startHere(t *task) {
 // call makes sure that someone will run the queue's tasks, or that a place does not hold them up for ever.
 func (g *Group) call() {
 	q := &g.queue
-	if q.busy || q.called {
+	if g.startEarly(); q.busy || q.called {
 		return
 	}
 	switch blocked := q.tasks > 0 || len(q.turns) > 0 && g.leaving.Load(); {
@@ -180,11 +187,12 @@ func (g *Group) serve() {
 	q := &g.queue
 	g.mu.Lock()
 	if q.called = false; !q.busy {
-		for q.busy = true; callbacks == nil && q.head() != nil; {
-			t := q.next()
+		for callbacks == nil && q.head() != nil {
+			t := g.take()
 			g.mu.Unlock()
 			callbacks = t.finish(t.complete())
 			g.mu.Lock()
+			q.current = nil
 		}
 		g.release()
 	}
@@ -202,8 +210,7 @@ func (g *Group) help(t *task, patience time.Duration) {
 	if q.busy || q.head() != t {
 		return
 	}
-	q.busy = true
-	q.next()
+	g.take()
 	g.mu.Unlock()
 	done, err := t.step(min(patience, slice))
 	if done {
@@ -211,8 +218,8 @@ func (g *Group) help(t *task, patience time.Duration) {
 			go callbacks() // not here: they may outlast the waiter's patience, or need a lock that it holds
 		}
 	}
-	if g.mu.Lock(); !done {
-		q.current = t
+	if g.mu.Lock(); done {
+		q.current = nil
 	}
 	g.release()
 }

@@ -41,6 +41,7 @@ type task struct {
 	patient bool
 	waitClock
 	brake
+	overlap
 
 	// These are set before anyone has the Work. Whoever stops unclaimed sees to it that the task is run.
 	inQueue   bool
@@ -106,8 +107,13 @@ func (t *task) advance(patience time.Duration) (done bool, err error) {
 
 // noteStart comes after the backend's Start, and so takes its time while the first message travels.
 func (t *task) noteStart() {
+	t.group.mu.Lock()
+	t.recordStart()
+	t.group.mu.Unlock()
+}
+
+func (t *task) recordStart() {
 	g := t.group
-	g.mu.Lock()
 	if t.started = g.recorder.clock.Now(); t.issued == 0 {
 		t.issued = t.started
 		g.recorder.add(t)
@@ -115,7 +121,6 @@ func (t *task) noteStart() {
 		entry := g.recorder.of(t)
 		entry.started, entry.seq = t.started, t.op.Seq
 	}
-	g.mu.Unlock()
 }
 
 // noteStall lets the recorder know whom the task is waiting for.

@@ -100,7 +100,7 @@ def test_ddp_joins_ranks_that_run_out_of_data(job):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
-@on_ranks(3)
+@on_ranks(3, over=["shm", "tcp"])
 def test_ddp_compressing_gradients_to_16_bits(job, name, dtype):
     model, reference = replicated(network()), network()
 
@@ -120,7 +120,7 @@ def test_ddp_compressing_gradients_to_16_bits(job, name, dtype):
 
 
 @pytest.mark.parametrize("bucket_cap_mb", [25, 1 / 1024], ids=["one bucket", "several"])
-@on_ranks(3)
+@on_ranks(3, over=["shm", "tcp"])
 def test_ddp_with_powersgd(job, bucket_cap_mb):
     # Three rows in all give gradients of matrix rank 3 at most, which PowerSGD then keeps whole.
     one_row = functools.partial(rows_of, count=1)

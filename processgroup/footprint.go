@@ -1,0 +1,56 @@
+package processgroup
+
+import (
+	"cmp"
+	"slices"
+
+	"lccl/backends"
+)
+
+// A footprint is the memory that a collective uses. It has addresses and no
+// pointers, so it can outlive the operation without keeping its buffers.
+type footprint struct {
+	written, used spans // used includes written
+}
+
+// spans are ranges of addresses, sorted by their starts. They may overlap each other.
+type spans []span
+
+type span struct{ start, end uintptr }
+
+func footprintOf(op *backends.Op, rank int) *footprint {
+	out, residual := op.Out, backends.Slice(op.Residual)
+	if op.Kind == backends.Broadcast && op.Peer == rank {
+		out = backends.Buffer{}
+	}
+	return &footprint{written: spansOf(out, residual), used: spansOf(out, residual, op.In)}
+}
+
+func spansOf(buffers ...backends.Buffer) (s spans) {
+	for _, b := range buffers {
+		for start, end := range b.Extents() {
+			s = append(s, span{start, end})
+		}
+	}
+	slices.SortFunc(s, func(a, b span) int { return cmp.Compare(a.start, b.start) })
+	return s
+}
+
+func (s spans) intersect(other spans) bool {
+	for len(s) > 0 && len(other) > 0 {
+		switch {
+		case s[0].end <= other[0].start:
+			s = s[1:]
+		case other[0].end <= s[0].start:
+			other = other[1:]
+		default:
+			return true
+		}
+	}
+	return false
+}
+
+// conflicts reports whether one of the two collectives writes what the other uses.
+func (f *footprint) conflicts(other *footprint) bool {
+	return f.written.intersect(other.used) || f.used.intersect(other.written)
+}
