@@ -125,8 +125,17 @@ wheel: venv
 # Tests
 
 SIDE_BY_SIDE := --no-print-directory --jobs=3 --output-sync=target --keep-going
-GO_TEST := $(TESTING) go test -race -timeout=20m -vet=off # `make lint` runs vet
-GO_PACKAGES := ./...
+GO_TEST := $(TESTING) go test -timeout=20m -vet=off # `make lint` runs vet
+# The race detector makes these several times slower, and has nothing to find in them: the packages
+# compute on one goroutine, and the tests repeat others at a larger scale or work across processes.
+SERIAL_PACKAGES := $(addprefix lccl/backends/lccl/internal/,interhost/plan kernels quantize cache)
+STRESS_TESTS := TestManyHosts/256|TestNoSignalComesBeforeItsData/mapped
+# Nor in the arithmetic of Go's key exchanges and signatures. Name no package here that shares generic
+# code with others, as crypto/tls does: the linker may keep its copy, and that gives false reports.
+ARITHMETIC := crypto/ecdh $(addprefix crypto/internal/fips140/,edwards25519/... nistec/... mlkem sha3)
+RACE_TEST := GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -skip='$(STRESS_TESTS)' \
+	$(patsubst %,-gcflags=%=-race=false,$(ARITHMETIC))
+GO_PACKAGES = $(shell go list ./...)
 GPU_PACKAGES = $(shell build/gpu-packages.sh)
 CUDA_TESTS := $(wildcard python/tests/test_cuda*.py)
 LEFT_OUT :=
@@ -140,7 +149,9 @@ test-quick:
 		$(filter-out $(GPU_PACKAGES) lccl/internal/chaos,$(shell go list ./...))
 
 test-go: $(VENV)/.torch redis gpu-downloads
-	$(GO_TEST) $(GO_PACKAGES)
+	$(RACE_TEST) $(filter-out $(SERIAL_PACKAGES),$(GO_PACKAGES))
+	$(GO_TEST) -gcflags=-d=checkptr $(SERIAL_PACKAGES)
+	$(GO_TEST) -run='TestManyHosts|$(STRESS_TESTS)' ./backends/lccl # it compares its sizes
 
 test-python: dev redis
 	@$(MAKE) $(SIDE_BY_SIDE) test-programs test-ranks
@@ -149,7 +160,7 @@ test-gpu-sim: dev redis gpu-downloads
 	@$(MAKE) $(SIDE_BY_SIDE) test-gpu-sim-go test-gpu-sim-python
 
 test-gpu-sim-go:
-	$(GO_TEST) $(GPU_PACKAGES)
+	$(RACE_TEST) $(GPU_PACKAGES)
 
 test-gpu-sim-python:
 	$(PYTEST) $(CUDA_TESTS)

@@ -1,7 +1,6 @@
 package backendtest
 
 import (
-	"encoding/binary"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -9,6 +8,9 @@ import (
 
 	"lccl/backends"
 )
+
+// What is done for each element is kept from the race detector, which would take most of the suite's
+// time there. It touches only the oracle's own copies, never memory that a backend is given.
 
 // A number says how the oracle reads a dtype. A complex element is two numbers.
 type number struct {
@@ -57,20 +59,27 @@ func (n number) signBit() uint64   { return 1 << (8*n.bytes - 1) }
 func (n number) hasInfinity() bool { return n.exponent != 4 }
 
 // get returns the bits of the number at index i of data.
+//
+//go:norace
 func (n number) get(data []byte, i int) uint64 {
-	var word [8]byte
-	copy(word[:], data[i*n.bytes:][:n.bytes])
-	return binary.LittleEndian.Uint64(word[:])
+	var bits uint64
+	for at, b := range data[i*n.bytes:][:n.bytes] {
+		bits |= uint64(b) << (8 * at)
+	}
+	return bits
 }
 
+//go:norace
 func (n number) put(data []byte, i int, bits uint64) {
-	var word [8]byte
-	binary.LittleEndian.PutUint64(word[:], bits)
-	copy(data[i*n.bytes:][:n.bytes], word[:])
+	for at := range n.bytes {
+		data[i*n.bytes+at] = byte(bits >> (8 * at))
+	}
 }
 
+//go:norace
 func (n number) toInt(bits uint64) int64 { return int64(bits<<(64-8*n.bytes)) >> (64 - 8*n.bytes) }
 
+//go:norace
 func (n number) toFloat(bits uint64) float64 {
 	switch n.bytes {
 	case 8:
@@ -91,6 +100,8 @@ func (n number) toFloat(bits uint64) float64 {
 }
 
 // fromFloat rounds to the nearest value, ties to even. A type with no infinity saturates.
+//
+//go:norace
 func (n number) fromFloat(value float64) uint64 {
 	switch {
 	case n.bytes == 8:
@@ -124,6 +135,8 @@ func (n number) fromFloat(value float64) uint64 {
 
 // ordinary returns a float between 1/8 and 32 in magnitude, so that sums round
 // and their order shows, or any integer.
+//
+//go:norace
 func (n number) ordinary(random uint64) uint64 {
 	if n.exponent == 0 {
 		return random
@@ -146,6 +159,8 @@ func (n number) special(rng *rand.Rand) uint64 {
 
 // elements returns count random elements. Of those that can be reduced, about
 // one in every rarity is special, and none if rarity is 0.
+//
+//go:norace
 func elements(rng *rand.Rand, dtype backends.DType, count, rarity int) []byte {
 	n, reducible := numbers[dtype]
 	if !reducible {

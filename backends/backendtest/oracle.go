@@ -12,6 +12,8 @@ import (
 )
 
 // reduce is what combining inputs, in their order, must give.
+//
+//go:norace
 func reduce(dtype backends.DType, op backends.ReduceOp, inputs [][]byte, factors []float64) []byte {
 	n := numbers[dtype]
 	if dtype == backends.Bool && op == backends.Sum {
@@ -65,6 +67,7 @@ func reduceByHost(dtype backends.DType, op backends.ReduceOp, inputs [][]byte, f
 	return reduce(dtype, op, partials, weights)
 }
 
+//go:norace
 func (n number) reduceFloats(op backends.ReduceOp, column []uint64, factors []float64) uint64 {
 	// One float64 operation on float32s, rounded again, is the float32 operation.
 	round := func(x float64) float64 {
@@ -100,6 +103,7 @@ func (n number) reduceFloats(op backends.ReduceOp, column []uint64, factors []fl
 	return n.fromFloat(total)
 }
 
+//go:norace
 func (n number) reduceIntegers(op backends.ReduceOp, column []uint64) uint64 {
 	total := column[0]
 	for _, x := range column[1:] {
