@@ -21,11 +21,12 @@ export QEMU
 
 mkdir -p "$tests"
 # These are the settings of build/lint-go.sh, so that the two share what they compile.
-GOARCH=arm64 CGO_ENABLED=0 go test -c -vet=off -o "$tests/" ./backends/lccl ./backends/lccl/internal/kernels
+GOARCH=arm64 CGO_ENABLED=0 go test -c -vet=off -o "$tests/" ./backends/lccl \
+  ./backends/lccl/internal/kernels ./backends/lccl/internal/quantize
 
 # Linux cannot start these programs by itself. Each gets a launcher, and is told that the launcher
 # is its own name, so that a test can start copies of itself.
-for name in kernels lccl; do
+for name in kernels quantize lccl; do
   cat >"$tests/$name" <<'END'
 #!/bin/sh
 exec "$QEMU" -0 "$0" "$0.test" "$@"
@@ -44,6 +45,7 @@ run() {
   grep '^--- ' "$program.log"
 }
 
+run quantize
 if [ "${1:-}" = kernels ]; then
   run kernels
   exit

@@ -40,3 +40,6 @@ func chooseKernels() (*table, string) {
 
 // InstructionSet names the best set that For chooses from: "AVX-512", "AVX2", "NEON" or "plain Go".
 func InstructionSet() string { return instructionSet }
+
+// HasVectors reports whether this CPU can run the vector kernels of its architecture.
+func HasVectors() bool { return instructionSet != plainGo }

@@ -5,7 +5,7 @@ package kernels
 import "lccl/backends"
 
 //go:generate go run -C gen . -out ../avx_amd64.s -stubs ../avx_amd64.go -pkg kernels
-//go:generate go run -C gen ./neon ../neon_arm64
+//go:generate go run -C gen ./neon kernels ../neon_arm64
 
 // floatKernels returns the assembly kernels of floats, which have the same names on every CPU.
 func floatKernels() *table {

@@ -2,7 +2,7 @@
 // adds up what several hosts have encoded.
 //
 // Elements are encoded in blocks of [Block]. A block is its scale, a little-endian float32 that is
-// the largest finite magnitude among its elements, and then a signed byte for each element:
+// the largest finite magnitude among its elements (1 if that is 0), and then a signed byte for each:
 //
 //	-126 to 126   code / 126 * scale, the nearest such value to the element
 //	127, -127     infinity, with that sign
@@ -12,8 +12,9 @@
 // magnitude are exact, and an element that is not finite has no effect on the others. All
 // arithmetic is in float32: a float64 beyond its range becomes an infinity.
 //
-// The bits are the same on every CPU, by the rules of package kernels: no multiplication is fused
-// with an addition, and every NaN is written with all its bits set.
+// The bits are the same on every CPU, by the rules of package kernels: each vector kernel has a
+// twin in plain Go, no multiplication is fused with an addition, and every NaN is written with all
+// its bits set.
 //
 // The functions take float16, bfloat16, float32 and float64, in slices of any alignment. A call's
 // data start at a block's start, and only its last block may be short. They keep no state and do

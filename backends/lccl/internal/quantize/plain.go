@@ -27,14 +27,16 @@ func magnitude(v float32) uint32 { return math.Float32bits(v) &^ (1 << 31) }
 
 func finite(v float32) bool { return magnitude(v) < infinityBits }
 
-// encode writes the block that stands for values.
-func encode(block []byte, values []float32) {
-	// A block of zeros gets the smallest subnormal as its scale, since 0/0 would be NaN.
-	largest := uint32(1)
+// encodePlain writes the block that stands for values.
+func encodePlain(block []byte, values []float32) {
+	var largest uint32
 	for _, v := range values {
 		if finite(v) {
 			largest = max(largest, magnitude(v))
 		}
+	}
+	if largest == 0 { // 0/0 would be NaN
+		largest = math.Float32bits(1)
 	}
 	binary.LittleEndian.PutUint32(block, largest)
 	scale, codes := math.Float32frombits(largest), block[scaleSize:][:len(values)]
@@ -55,8 +57,8 @@ func encode(block []byte, values []float32) {
 	}
 }
 
-// addDecoded adds weight times the block's elements to sums.
-func addDecoded(sums []float32, block []byte, weight float32) {
+// addDecodedPlain adds weight times the block's elements to sums.
+func addDecodedPlain(sums []float32, block []byte, weight float32) {
 	scale := math.Float32frombits(binary.LittleEndian.Uint32(block))
 	for i, code := range block[scaleSize:][:len(sums)] {
 		var v float32
@@ -72,8 +74,8 @@ func addDecoded(sums []float32, block []byte, weight float32) {
 	}
 }
 
-// addIfFinite adds residual to values, wherever the sum is finite.
-func addIfFinite(values, residual []float32) {
+// addIfFinitePlain adds residual to values, wherever the sum is finite.
+func addIfFinitePlain(values, residual []float32) {
 	for i, r := range residual[:len(values)] {
 		if sum := values[i] + r; finite(sum) {
 			values[i] = sum
@@ -81,8 +83,8 @@ func addIfFinite(values, residual []float32) {
 	}
 }
 
-// copyFinite copies values to dst, with 0 for those that are not finite.
-func copyFinite(dst, values []float32) {
+// copyFinitePlain copies values to dst, with 0 for those that are not finite.
+func copyFinitePlain(dst, values []float32) {
 	for i, v := range values[:len(dst)] {
 		if !finite(v) {
 			v = 0

@@ -1,9 +1,6 @@
 package quantize
 
-import (
-	"lccl/backends"
-	"lccl/backends/lccl/internal/kernels"
-)
+import "lccl/backends"
 
 // Block is the number of elements that share a scale.
 const Block = 256
@@ -50,14 +47,14 @@ func Sum(dst []byte, dtype backends.DType, encoded [][]byte, weights []float32) 
 			}
 			addDecoded(sums, source[Size(at):Size(at+len(sums))], weight)
 		}
-		kernels.Narrow(dst[at*size:(at+len(sums))*size], sums, dtype)
+		narrow(dst[at*size:(at+len(sums))*size], sums, dtype)
 	}
 }
 
 // load fills values with what is to be encoded, from element at.
 func load(values []float32, src []byte, dtype backends.DType, residual []float32, at int) {
 	end, size := at+len(values), dtype.Size()
-	kernels.Widen(values, src[at*size:end*size], dtype)
+	widen(values, src[at*size:end*size], dtype)
 	if residual != nil {
 		addIfFinite(values, residual[at:end])
 	}

@@ -26,6 +26,13 @@ func (f *format) constant(pattern uint32) vector {
 	return constants + vector(len(f.constants)-1)
 }
 
+func (f *format) loadConstants() {
+	for i, pattern := range f.constants {
+		line("MOVD $0x%08x, %s", pattern, scratch)
+		line("VDUP %s, %v.S4", scratch, constants+vector(i))
+	}
+}
+
 // fillNaNs copies floats, with all the bits of each NaN set.
 func fillNaNs(to, from vector, lanes arrangement) {
 	set(temp, "VFCMEQ", lanes, from, from)

@@ -31,20 +31,25 @@ const (
 // encodings has the instructions that Go's assembler lacks, by the arrangement of their sources,
 // with 0 for every register. They are written out as words, each with its name beside it.
 var encodings = map[string]map[arrangement]uint32{
-	"VFADD":   {singles: 0x4e20d400, doubles: 0x4e60d400},
-	"VFMUL":   {singles: 0x6e20dc00, doubles: 0x6e60dc00},
-	"VFDIV":   {singles: 0x6e20fc00, doubles: 0x6e60fc00},
-	"VFMIN":   {singles: 0x4ea0f400, doubles: 0x4ee0f400},
-	"VFMAX":   {singles: 0x4e20f400, doubles: 0x4e60f400},
-	"VFCMEQ":  {singles: 0x4e20e400, doubles: 0x4e60e400},
-	"VFCVTL":  {halves: 0x0e217800},  // widens the low four float16s
-	"VFCVTL2": {halves: 0x4e217800},  // widens the high four
-	"VFCVTN":  {singles: 0x0e216800}, // narrows into the low half
-	"VFCVTN2": {singles: 0x4e216800}, // narrows into the high half
-	"VBIC":    {bytes: 0x4e601c00},   // a &^ b
-	"VORN":    {bytes: 0x4ee01c00},   // a | ^b
-	"VCMHI":   {halves: 0x6e603400},  // a > b, unsigned
-	"VUQSUB":  {halves: 0x6e602c00},  // a - b, or 0 if that is less
+	"VFADD":    {singles: 0x4e20d400, doubles: 0x4e60d400},
+	"VFMUL":    {singles: 0x6e20dc00, doubles: 0x6e60dc00},
+	"VFDIV":    {singles: 0x6e20fc00, doubles: 0x6e60fc00},
+	"VFMIN":    {singles: 0x4ea0f400, doubles: 0x4ee0f400},
+	"VFMAX":    {singles: 0x4e20f400, doubles: 0x4e60f400},
+	"VFCMEQ":   {singles: 0x4e20e400, doubles: 0x4e60e400},
+	"VFCVTL":   {halves: 0x0e217800, singles: 0x0e617800},  // widens the low half
+	"VFCVTL2":  {halves: 0x4e217800, singles: 0x4e617800},  // widens the high half
+	"VFCVTN":   {singles: 0x0e216800, doubles: 0x0e616800}, // narrows into the low half
+	"VFCVTN2":  {singles: 0x4e216800, doubles: 0x4e616800}, // narrows into the high half
+	"VFCVTNS":  {singles: 0x4e21a800},                      // to the nearest integer, ties to even
+	"VSCVTF24": {singles: 0x4f28e400},                      // from an integer with 24 fraction bits
+	"VFMAXNM":  {singles: 0x4e20c400},                      // prefers a number to a quiet NaN
+	"VFACGT":   {singles: 0x6ea0ec00},                      // |a| > |b|
+	"VUMAXV":   {singles: 0x6eb0a800},                      // the largest lane, into the first
+	"VBIC":     {bytes: 0x4e601c00},                        // a &^ b
+	"VORN":     {bytes: 0x4ee01c00},                        // a | ^b
+	"VCMHI":    {halves: 0x6e603400, singles: 0x6ea03400},  // a > b, unsigned
+	"VUQSUB":   {halves: 0x6e602c00},                       // a - b, or 0 if that is less
 }
 
 // set emits result = name(sources), for one source or two.

@@ -50,7 +50,7 @@ type kernel struct {
 // emit writes a Kernel that takes steps of several vectors, then of one, then of one element. Each
 // does the same to the lanes it fills, so an element's position cannot change its bits.
 func (k kernel) emit() {
-	fmt.Fprintf(&assembly, "\nTEXT ·%s%s(SB), NOSPLIT, $0-96\n", k.op.name, k.name)
+	function(k.op.name+k.name, "dst, also []byte, srcs [][]byte, factors []float64", 4*sliceHeaderSize)
 	line("MOVD dst_base+0(FP), %s", dst)
 	line("MOVD dst_len+8(FP), %s", length)
 	line("MOVD also_base+24(FP), %s", also)
@@ -64,10 +64,7 @@ func (k kernel) emit() {
 	line("MADD %s, %s, %s, %[3]s", scratch, srcs, srcsEnd)
 	line("MOVD (%s), %s", srcs, first)
 	line("MOVD ZR, %s", at)
-	for i, pattern := range k.constants {
-		line("MOVD $0x%08x, %s", pattern, scratch)
-		line("VDUP %s, %v.S4", scratch, constants+vector(i))
-	}
+	k.loadConstants()
 	if k.size > 1 { // One vector of 8-bit floats is work enough for a step.
 		k.steps(4 * vectorBytes)
 	}
