@@ -63,7 +63,7 @@ func translateBatch(r *processgroup.Request, c *C.lccl_request) error {
 	for i := range int(c.num_messages) {
 		var m processgroup.Request
 		message := (*C.lccl_request)(unsafe.Add(unsafe.Pointer(c.messages), i*int(c.messages.size)))
-		err := checkStruct(message, "lccl_request")
+		err := checkRequest(message)
 		switch {
 		case err != nil:
 		case message.kind != C.LCCL_SEND && message.kind != C.LCCL_RECV:

@@ -483,6 +483,15 @@ typedef enum lccl_form {
   LCCL_COALESCED_LIST = 3
 } lccl_form;
 
+/* How an LCCL_ALL_REDUCE gives up precision to send less between hosts. It is for LCCL_SUM and
+ * LCCL_AVG of floats of 16 bits or more, in host memory. All ranks must make the same choice, and
+ * all get the same bits. A group that is on one host compresses nothing. */
+typedef enum lccl_compression {
+  LCCL_COMPRESS_NONE = 0,
+  /* A byte for each element, and a scale for each 256. docs/compression.md bounds the error. */
+  LCCL_COMPRESS_INT8 = 1
+} lccl_compression;
+
 typedef struct lccl_request {
   size_t size;
   lccl_kind kind;
@@ -522,6 +531,12 @@ typedef struct lccl_request {
   /* For LCCL_PERMUTE. */
   const int *targets;
   size_t num_targets;
+  /* For LCCL_ALL_REDUCE. `residual` is optional, for error feedback: it has an element for each
+   * of the input's, and starts as zeros. The operation makes up for what it holds, and leaves in
+   * it what this compression has lost. It is in use for as long as the output is. */
+  lccl_compression compression;
+  float *residual;
+  size_t residual_count;
 } lccl_request;
 
 /* Runs an operation, on the calling thread if nothing is queued before it.

@@ -64,15 +64,25 @@ func start(g *processgroup.Group, r *processgroup.Request, out *C.lccl_work) err
 
 func inGroup(g *processgroup.Group, request *C.lccl_request, err error) error {
 	op := "request"
-	if checkStruct(request, "") == nil && request.kind <= math.MaxUint8 {
+	if checkRequest(request) == nil && request.kind <= math.MaxUint8 {
 		op = cmp.Or(backends.Kind(request.kind).Traits().Name, op)
 	}
 	return &processgroup.OpError{Group: g.Name(), Rank: g.Rank(), Op: op, Err: err}
 }
 
+// firstRequestSize is that of lccl_request in lccl 0.1.0. In a request of that size, the later fields must not be read.
+const firstRequestSize = C.size_t(unsafe.Offsetof(C.lccl_request{}.compression))
+
+func checkRequest(c *C.lccl_request) error {
+	if c != nil && c.size == firstRequestSize {
+		return nil
+	}
+	return checkStruct(c, "lccl_request")
+}
+
 // translate sets r to the Go form of c. It allocates nothing for single, contiguous tensors.
 func translate(r *processgroup.Request, c *C.lccl_request) error {
-	if err := checkStruct(c, "lccl_request"); err != nil {
+	if err := checkRequest(c); err != nil {
 		return err
 	}
 	if c.launch != nil {
@@ -108,7 +118,30 @@ func translateOperation(r *processgroup.Request, c *C.lccl_request, onDevice boo
 	if c.timeout_ms != 0 {
 		*r = r.WithTimeout(milliseconds(c.timeout_ms))
 	}
+	if err == nil && c.size > firstRequestSize {
+		err = translateCompression(r, c)
+	}
 	return err
+}
+
+func translateCompression(r *processgroup.Request, c *C.lccl_request) error {
+	var residual []float32
+	switch count := c.residual_count; {
+	case c.compression > math.MaxUint8:
+		return invalidf("unknown compression(%d)", c.compression)
+	case count > addressSpace/C.sizeof_float:
+		return invalidf("a residual_count of %d overflows", count)
+	case count > 0 && c.residual == nil:
+		return null("residual")
+	case count > 0:
+		residual = unsafe.Slice((*float32)(c.residual), count)
+	case address((*unsafe.Pointer)(unsafe.Pointer(&c.residual))) != 0:
+		residual = []float32{} // A count that was forgotten must be an error, and not turn feedback off.
+	case c.compression == C.LCCL_COMPRESS_NONE:
+		return nil
+	}
+	*r = r.WithCompression(backends.Compression(c.compression)).WithResidual(residual)
+	return nil
 }
 
 func translatePlain(r *processgroup.Request, c *C.lccl_request, outs, ins []backends.Buffer) (err error) {

@@ -20,6 +20,10 @@ func (r *Request) check(rank, size int) error {
 		return invalidf("the request is empty")
 	case r.timeout < 0:
 		return invalidf("the timeout is negative: %v", r.timeout)
+	case op.Compression == 0 && op.Residual != nil:
+		return invalidf("only a compressed all_reduce takes a residual")
+	case op.Compression != 0 && op.Kind != backends.AllReduce:
+		return invalidf("only all_reduce can be compressed")
 	case op.Kind == backends.Barrier:
 		return nil
 	case op.Kind == backends.Batch:
@@ -54,6 +58,11 @@ func (r *Request) check(rank, size int) error {
 	}
 	if !op.Out.Writable() && (op.Kind != backends.Broadcast || op.Peer != rank) {
 		return invalidf("the output is an expanded view, whose elements share memory")
+	}
+	if op.Compression != 0 {
+		if err := checkCompression(op); err != nil {
+			return err
+		}
 	}
 	if op.Launch != nil {
 		if err := checkAliasOnDevice(op, rank); err != nil {
@@ -91,6 +100,25 @@ func checkTypes(op *backends.Op, hasIn, hasOut bool) error {
 	op.DType = max(in, out)
 	if op.Kind.Traits().Reducing && !op.DType.Supports(op.Reduce) {
 		return invalidf("cannot use %v with %v", op.Reduce, op.DType)
+	}
+	return nil
+}
+
+func checkCompression(op *backends.Op) error {
+	residual := Slice(op.Residual)
+	switch {
+	case op.Compression != CompressInt8:
+		return invalidf("unknown %v", op.Compression)
+	case op.Launch != nil:
+		return backends.Faultf(backends.ErrUnsupported, nil, "tensors on a GPU cannot be compressed, only those in host memory")
+	case op.DType < backends.Float16 || op.DType > backends.Float64:
+		return invalidf("cannot compress %v: only float16, bfloat16, float32 and float64", op.DType)
+	case op.Reduce != Sum && op.Reduce != Avg:
+		return invalidf("cannot compress with %v: only with SUM and AVG", op.Reduce)
+	case op.Residual != nil && len(op.Residual) != op.In.Len():
+		return invalidf("the residual has %d elements, but the input has %d", len(op.Residual), op.In.Len())
+	case residual.Overlaps(op.In) || residual.Overlaps(op.Out):
+		return invalidf("the residual overlaps the input or the output: give it memory of its own")
 	}
 	return nil
 }

@@ -37,8 +37,9 @@ func (g *Group) allReduceAsUsual(out, in []byte, dtype backends.DType, op backen
 // tryFastPathFor is tryFastPath for any request.
 func (g *Group) tryFastPathFor(r *Request) bool {
 	op := &r.op
-	return op.Kind == backends.AllReduce && op.Shape == 0 && op.Compression == 0 && op.Out.DType() == op.In.DType() &&
-		!r.hasFactor && r.timeout >= 0 && g.tryFastPath(op.Out.Flat(), op.In.Flat(), op.In.DType(), op.Reduce)
+	return op.Kind == backends.AllReduce && op.Shape == 0 && op.Compression == 0 && op.Residual == nil &&
+		op.Out.DType() == op.In.DType() && !r.hasFactor && r.timeout >= 0 &&
+		g.tryFastPath(op.Out.Flat(), op.In.Flat(), op.In.DType(), op.Reduce)
 }
 
 // tryFastPath runs a small all-reduce without building a task or taking the queue, which would cost

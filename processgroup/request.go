@@ -32,6 +32,12 @@ const (
 	PremulSum = backends.PremulSum
 )
 
+// A Compression makes an all-reduce send less between hosts; see [Request.WithCompression].
+type Compression = backends.Compression
+
+// CompressInt8 sends each float as a byte. docs/compression.md has the bound on the error.
+const CompressInt8 = backends.CompressInt8
+
 // AnySource lets [Recv] take a message from any rank.
 const AnySource = backends.AnySource
 
@@ -67,6 +73,22 @@ func (r Request) WithTimeout(timeout time.Duration) Request {
 // WithFactor returns r with this rank's multiplier for [PremulSum].
 func (r Request) WithFactor(factor float64) Request {
 	r.op.Factor, r.hasFactor = factor, true
+	return r
+}
+
+// WithCompression returns an all-reduce that gives up precision to send less between hosts. It is
+// for [Sum] and [Avg] of floats of 16 bits or more, in host memory. All ranks must make the same
+// choice, and all get the same bits. A group that is on one host compresses nothing.
+func (r Request) WithCompression(compression Compression) Request {
+	r.op.Compression = compression
+	return r
+}
+
+// WithResidual returns a compressed all-reduce with error feedback. residual has an element for each
+// of the input's, and starts as zeros. The operation makes up for what it holds, and leaves in it what
+// this compression has lost, for the next operation on the same quantities. It is in use as the output is.
+func (r Request) WithResidual(residual []float32) Request {
+	r.op.Residual = residual
 	return r
 }
 

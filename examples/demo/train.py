@@ -2,7 +2,7 @@
 
     torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py --backend lccl
 
-Nothing here is particular to lccl: torch finds it by name.
+Nothing here but --int8 is particular to lccl: torch finds it by name.
 """
 
 import argparse
@@ -62,12 +62,16 @@ def read_passages() -> Tensor:
     return characters.unfold(0, CONTEXT + 1, 1)
 
 
-def train(steps: int) -> tuple[list[float], list[float]]:
+def train(steps: int, *, int8: bool) -> tuple[list[float], list[float]]:
     """Return the loss, averaged over the ranks, and the seconds taken, for each step."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     passages = read_passages()
     torch.manual_seed(rank)  # Each rank draws its own passages. DDP copies rank 0's weights.
     model = DistributedDataParallel(CharTransformer())
+    if int8:
+        import lccl
+
+        model.register_comm_hook(lccl.Int8State(), lccl.int8_hook)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
 
     losses, seconds = [], []
@@ -92,11 +96,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small transformer with DDP.")
     parser.add_argument("--backend", default="lccl", help="lccl (the default) or gloo")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--int8", action="store_true", help="compress the gradients between hosts")
     parser.add_argument("--report", type=Path, help="write each step's loss and time here as JSON")
     args = parser.parse_args()
 
     dist.init_process_group(args.backend)
-    losses, seconds = train(args.steps)
+    losses, seconds = train(args.steps, int8=args.int8)
     if args.report and dist.get_rank() == 0:
         args.report.write_text(json.dumps({"format": 1, "losses": losses, "seconds": seconds}))
     dist.destroy_process_group()

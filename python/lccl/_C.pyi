@@ -63,6 +63,12 @@ def permute(
     async_op: bool,
     /,
 ) -> c10d.Work | None: ...
+def all_reduce_int8(
+    backend: Backend, tensor: torch.Tensor, options: c10d.AllreduceOptions, /
+) -> c10d.Work | None: ...
+def average_bucket_int8(
+    backend: Backend, bucket: torch.Tensor, residual: torch.Tensor, /
+) -> c10d.Work: ...
 def create_backend(
     store: c10d.Store,
     rank: int,

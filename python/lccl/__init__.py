@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from lccl._register import register as _register_with_torch
 
 if TYPE_CHECKING:
+    from lccl._compression import Int8State, all_reduce, int8_hook
     from lccl._redis import RedisStore
     from lccl._shrink import original_ranks, shrink
     from lccl._trace import dump_trace
@@ -16,10 +17,13 @@ if TYPE_CHECKING:
 
 __version__: str
 __all__ = [
+    "Int8State",
     "RedisStore",
     "Window",
     "__version__",
+    "all_reduce",
     "dump_trace",
+    "int8_hook",
     "original_ranks",
     "permute",
     "shrink",
@@ -27,9 +31,12 @@ __all__ = [
 
 # Each is imported on first use, because this package is imported from inside `import torch`.
 _MODULE_OF = {
+    "Int8State": "_compression",
     "RedisStore": "_redis",
     "Window": "_window",
+    "all_reduce": "_compression",
     "dump_trace": "_trace",
+    "int8_hook": "_compression",
     "original_ranks": "_shrink",
     "permute": "_window",
     "shrink": "_shrink",

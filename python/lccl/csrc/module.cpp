@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend.h"
+#include "compression.h"
 #include "core_store.h"
 #include "create.h"
 #include "interpreter.h"
@@ -77,6 +78,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
       }));
 
   lccl::bindWindows(m);
+  m.def("all_reduce_int8", &lccl::allReduceInt8);
+  m.def("average_bucket_int8", &lccl::averageBucketInt8);
 
   py::class_<lccl::Source>(m, "Source")
       .def(py::init(&lccl::sourceOf))

@@ -222,6 +222,16 @@ class Request {
     return *this;
   }
 
+  // The caller keeps the memory of `residual`, which is contiguous, until the operation is done.
+  Request &compressed(lccl_compression compression, const std::optional<at::Tensor> &residual) {
+    raw_.compression = compression;
+    if (residual) {
+      raw_.residual = residual->mutable_data_ptr<float>();
+      raw_.residual_count = static_cast<size_t>(residual->numel());
+    }
+    return *this;
+  }
+
   Request &peer(int64_t rank, int tag = 0) {
     using Limits = std::numeric_limits<int>;
     raw_.peer = static_cast<int>(std::clamp<int64_t>(rank, Limits::min(), Limits::max()));
