@@ -16,10 +16,10 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
+	"lccl/backends/lccl/internal/bootstrap/session"
 	"lccl/backends/lccl/internal/kernels"
 	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/shm"
-	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/backends/lccl/internal/tuning"
 	"lccl/internal/nvml"
 	"lccl/internal/setting"
@@ -38,7 +38,7 @@ type description struct {
 	Kernels             string             `json:"kernels"`
 	SharedMemoryProblem string             `json:"shared_memory_problem"`
 	NetworkProblem      string             `json:"network_problem"`
-	Addresses           []tcp.Address      `json:"addresses"`
+	Addresses           []session.Address  `json:"addresses"`
 	Settings            []describedSetting `json:"settings"`
 	NVIDIA              nvml.Topology      `json:"nvidia"`
 }
@@ -74,7 +74,7 @@ func Describe(environment []string) ([]byte, error) {
 	names := slices.AppendSeq(slices.Collect(maps.Keys(known)), maps.Keys(values))
 	slices.Sort(names)
 
-	addresses, networkErr := tcp.Describe(s.Interfaces)
+	addresses, networkErr := session.Describe(s.Interfaces)
 	d := description{
 		Format: descriptionFormat, Go: runtime.Version(), Kernels: kernels.InstructionSet(),
 		SharedMemoryProblem: problem(trySharedMemory()), NetworkProblem: problem(networkErr), Addresses: addresses,
@@ -107,7 +107,7 @@ func checkSetting(name, value string) error {
 	}
 	s, err := settings.Read(alone)
 	if s.Interfaces != "" {
-		_, err = tcp.Describe(s.Interfaces)
+		_, err = session.Describe(s.Interfaces)
 	}
 	return err
 }

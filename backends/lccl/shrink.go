@@ -13,8 +13,8 @@ import (
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/bootstrap"
+	"lccl/backends/lccl/internal/membership"
 	"lccl/backends/lccl/internal/membership/consensus"
-	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
 )
 
@@ -160,12 +160,12 @@ func (c *communicator) handOver(verdict consensus.Proposal, built candidates) *c
 // supersede leaves a mark for a rank that comes after the others have ended, and their listeners with them.
 func (c *communicator) supersede() {
 	if c.bus.Supersede(); c.network.Node != nil {
-		c.network.Node.Supersede()
+		c.network.Watcher.Supersede()
 	}
 }
 
 func (c *communicator) superseded() bool {
-	return c.bus.Superseded() || c.network.Node != nil && c.network.Node.Superseded()
+	return c.bus.Superseded() || c.network.Node != nil && c.network.Watcher.Superseded()
 }
 
 func (c *communicator) secret() auth.Secret {
@@ -184,7 +184,7 @@ func (c *communicator) leaveOutAllBut(members []int) {
 		}
 	}
 	if c.network.Node != nil {
-		c.network.Node.LeaveOut(others)
+		c.network.Watcher.LeaveOut(others)
 	}
 }
 
@@ -199,7 +199,7 @@ func (c *communicator) isGone(peer int) bool {
 	if c.network.IsLocal(peer) {
 		return c.hasEnded(peer) && !c.bus.LeftOutBy(c.placement.Local[peer])
 	}
-	return c.network.Node.Gone(peer)
+	return c.network.Watcher.Gone(peer)
 }
 
 func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWriteCloser, error) {
@@ -209,16 +209,16 @@ func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWrite
 	if c.isGone(peer) && !c.superseded() { // it has no verdict to tell, and its host may be slow to say so
 		return nil, consensus.ErrEnded
 	}
-	conn, err := c.network.Node.CallToShrink(ctx, peer)
+	conn, err := c.network.CallToShrink(ctx, peer)
 	if errors.Is(err, backends.ErrUnreachable) {
 		// If peer has ended, the proof of it is on its way. A rank that was stopped has yet to read it.
-		ctx, cancel := context.WithTimeout(ctx, tcp.ProofTime)
+		ctx, cancel := context.WithTimeout(ctx, membership.ProofTime)
 		defer cancel()
 		_ = poll.Until(ctx, func() (bool, error) { // without the proof, peer is silent
 			if c.network.IsLocal(peer) {
 				return c.hasEnded(peer), nil
 			}
-			return !c.network.Node.Watches(peer), nil
+			return !c.network.Watcher.Watches(peer), nil
 		})
 	}
 	return conn, err

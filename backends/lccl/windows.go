@@ -164,7 +164,7 @@ func (w *windows) Dial(ctx context.Context, peer int) (rma.Conn, error) {
 	if w.comm.network.IsLocal(peer) {
 		return w.DialLocally(ctx, w.comm.windowSecret(0), peer)
 	}
-	return w.comm.network.Node.Access(ctx, peer)
+	return w.comm.network.Access(ctx, peer)
 }
 
 // Explain implements [rma.Network].
@@ -172,7 +172,7 @@ func (w *windows) Explain(peer int, cause error) error {
 	if w.comm.network.IsLocal(peer) { // only the peer's own end breaks a Unix socket
 		return nil
 	}
-	return w.comm.network.Node.Explain(peer, cause)
+	return w.comm.network.Watcher.Explain(peer, cause)
 }
 
 // Left implements [rma.Network].
@@ -180,7 +180,7 @@ func (w *windows) Left(peer int) (left, known bool) {
 	if w.comm.network.IsLocal(peer) {
 		return w.comm.network.Left(peer), true
 	}
-	return w.comm.network.Node.HasLeft(peer), false
+	return w.comm.network.Watcher.HasLeft(peer), false
 }
 
 // Probe implements [rma.Network].

@@ -2,101 +2,114 @@ package auth
 
 import (
 	"bytes"
+	"crypto/tls"
+	"errors"
 	"io"
 	"net"
 	"os"
-	"slices"
+	"sync/atomic"
+	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
-var (
-	ours  = NewSecret([]byte("id"), "passphrase")
-	hello = Greeting{From: 3, To: 1, Purpose: 7}
-)
+var ours = NewSecret([]byte("id"), "passphrase")
 
-type duplex struct {
-	io.Reader
-	io.Writer
+var strangers = map[string]Secret{
+	"another passphrase": NewSecret([]byte("id"), ""),
+	"another clique":     NewSecret([]byte("di"), "passphrase"),
 }
 
-// meet has a caller dial rank 1 of 4, and returns what the caller sent.
-func meet(t testing.TB, secret Secret, g Greeting, binding string) (sent []byte, dialErr, acceptErr error) {
-	caller, listener := net.Pipe()
-	dialed := make(chan error)
-	var record bytes.Buffer
-	go func() {
-		err := Dial(duplex{caller, io.MultiWriter(&record, caller)}, secret, g, []byte(binding))
-		_ = caller.Close()
-		dialed <- err
-	}()
-	got, acceptErr := Accept(listener, ours, 1, 4, []byte("channel"))
-	if _ = listener.Close(); acceptErr == nil {
-		assert.Equal(t, g, got)
+func configOf(t *testing.T, s Secret) *tls.Config {
+	config, err := s.TLS()
+	require.NoError(t, err)
+	return config
+}
+
+func handshake(caller, listener *tls.Config) (callerErr, listenerErr error) {
+	a, b := net.Pipe()
+	side := func(conn *tls.Conn) error {
+		defer conn.NetConn().Close()
+		// Both may write at once, which a pipe cannot take: the one that fails, and the one that has yet to hear.
+		_ = conn.SetDeadline(time.Now().Add(time.Minute))
+		return conn.Handshake()
 	}
-	dialErr = <-dialed
-	return record.Bytes(), dialErr, acceptErr
+	called := make(chan error)
+	go func() { called <- side(tls.Client(a, caller)) }()
+	listenerErr = side(tls.Server(b, listener))
+	return <-called, listenerErr
 }
 
-func TestOnlyMembersPass(t *testing.T) {
-	for name, tc := range map[string]struct {
-		secret   Secret
-		greeting Greeting
-		binding  string
-	}{
-		"member":             {ours, hello, "channel"},
-		"another passphrase": {NewSecret([]byte("id"), ""), hello, "channel"},
-		"another clique":     {NewSecret([]byte("di"), "passphrase"), hello, "channel"},
-		"another channel":    {ours, hello, "relay"},
-		"for another rank":   {ours, Greeting{From: 3, To: 2}, "channel"},
-		"from no rank":       {ours, Greeting{From: 4, To: 1}, "channel"},
-		"from below zero":    {ours, Greeting{From: -1, To: 1}, "channel"},
-	} {
-		_, dialErr, acceptErr := meet(t, tc.secret, tc.greeting, tc.binding)
-		assert.Equal(t, name == "member", dialErr == nil, "%s: %v", name, dialErr)
-		assert.Equal(t, name == "member", acceptErr == nil, "%s: %v", name, acceptErr)
-	}
-}
-
-func TestAnotherVersionIsRefusedAfterEightBytes(t *testing.T) {
-	var answer bytes.Buffer
-	_, err := Accept(duplex{bytes.NewReader([]byte{'l', 'c', 'c', 'l', Version + 1, 0, 0, 0}), &answer}, ours, 1, 4, nil)
-	assert.ErrorIs(t, err, ErrStranger)
-	assert.Zero(t, answer.Len())
-}
-
-func TestTheListenersOwnProofDoesNotPass(t *testing.T) {
-	sent, _, _ := meet(t, ours, hello, "channel")
-	caller, listener := net.Pipe()
-	defer listener.Close()
-	go func() {
-		answer := make([]byte, nonceSize+len(ours))
-		_, _ = caller.Write(sent[:greetingSize])
-		_, _ = io.ReadFull(caller, answer)
-		_, _ = caller.Write(answer[nonceSize:])
-	}()
-	_, err := Accept(listener, ours, 1, 4, []byte("channel"))
-	assert.ErrorIs(t, err, ErrStranger)
-}
-
-// No fixed bytes can pass, not even those of a handshake that did.
-func FuzzAccept(f *testing.F) {
-	replay, dialErr, acceptErr := meet(f, ours, hello, "channel")
-	require.NoError(f, dialErr)
-	require.NoError(f, acceptErr)
-	f.Add(replay)
-	f.Add(replay[:greetingSize-1])
-	f.Add(slices.Concat(replay[:preambleSize], bytes.Repeat([]byte{255}, 200)))
-	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))
-	f.Fuzz(func(t *testing.T, input []byte) {
-		in := bytes.NewReader(input)
-		_, err := Accept(duplex{in, io.Discard}, ours, 1, 4, []byte("channel"))
-		require.Error(t, err)
-		require.LessOrEqual(t, len(input)-in.Len(), len(replay))
+func TestOnlyMembersPassTLS(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		member := configOf(t, ours)
+		require.NoError(t, errors.Join(handshake(member, configOf(t, ours))))
+		others := map[string]*tls.Config{"our certificate without its key": configOf(t, Secret{})}
+		others["our certificate without its key"].Certificates[0].Certificate = member.Certificates[0].Certificate
+		for name, secret := range strangers {
+			others[name] = configOf(t, secret)
+		}
+		for name, other := range others {
+			other.VerifyConnection = nil // so that it is the member who refuses
+			_, asListener := handshake(other, member)
+			asCaller, _ := handshake(member, other)
+			for _, err := range []error{asListener, asCaller} {
+				assert.Regexp(t, "does not know this group's secret|invalid signature", err, name)
+			}
+		}
+		_, err := handshake(&tls.Config{InsecureSkipVerify: true}, member)
+		assert.ErrorContains(t, err, "didn't provide a certificate")
 	})
+}
+
+func TestOnlyMembersPassLocally(t *testing.T) {
+	address, elsewhere := ours.LocalAddress(t.TempDir(), 1), ours.LocalAddress(t.TempDir(), 1)
+	callers := make(chan int, 10)
+	server, err := ListenLocally(ours, address, func(from int, conn Local) {
+		callers <- from
+		_ = conn.Close()
+	})
+	require.NoError(t, err)
+	defer server.Close()
+	inputs := map[string][]byte{
+		"garbage":              bytes.Repeat([]byte{255}, 1000),
+		"for another socket":   ours.token("caller", elsewhere, 3),
+		"for another rank":     append([]byte{2}, ours.token("caller", address, 3)[1:]...),
+		"the listener's token": ours.token("listener", address, 3),
+	}
+	for name, secret := range strangers {
+		inputs[name] = secret.token("caller", address, 3)
+	}
+	for name, input := range inputs {
+		conn, err := net.DialUnix("unix", nil, address)
+		require.NoError(t, err)
+		_, _ = conn.Write(input)
+		answer, _ := io.ReadAll(conn) // which may end in a reset
+		assert.Empty(t, answer, name)
+		require.NoError(t, conn.Close())
+	}
+	conn, err := DialLocally(t.Context(), ours, address, 5)
+	require.NoError(t, err)
+	require.NoError(t, conn.Close())
+	assert.Equal(t, 5, <-callers)
+
+	_, err = DialLocally(t.Context(), ours, elsewhere, 5)
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	listener, err := net.ListenUnix("unix", elsewhere)
+	require.NoError(t, err)
+	var calls atomic.Int32
+	defer Open(listener, func(conn Conn) func() {
+		if calls.Add(1) > 1 { // hanging up on the first is what a member does to a caller that was paused
+			_, _ = io.CopyN(conn, conn, int64(tokenSize))
+		}
+		return nil
+	}).Close()
+	_, err = DialLocally(t.Context(), ours, elsewhere, 5)
+	assert.ErrorIs(t, err, ErrStranger, "the listener only echoes")
 }
 
 func TestServerBoundsSilentCallers(t *testing.T) {
@@ -104,7 +117,7 @@ func TestServerBoundsSilentCallers(t *testing.T) {
 	require.NoError(t, err)
 	members := make(chan Conn, 1)
 	server := Open(listener, func(conn Conn) func() {
-		if _, err := Accept(conn, ours, 1, 4, nil); err != nil {
+		if _, err := conn.Read(make([]byte, 1)); err != nil {
 			return nil
 		}
 		return func() { members <- conn }
@@ -123,7 +136,8 @@ func TestServerBoundsSilentCallers(t *testing.T) {
 		silent = append(silent, call())
 	}
 	member := call()
-	require.NoError(t, Dial(member, ours, hello, nil))
+	_, err = member.Write([]byte{1})
+	require.NoError(t, err)
 	kept := <-members
 	defer Close(kept)
 	server.mu.Lock()

@@ -1,6 +1,9 @@
 // Package auth lets two ranks prove to each other that they know their clique's secret.
 //
-// The dialer sends a greeting with a nonce, the listener answers with a nonce
-// and a MAC of both, and the dialer replies with a MAC of its own. Every message
-// has a fixed size, so a stranger can make neither side allocate.
+// Over TCP the proof is a TLS 1.3 handshake, in which both ends sign with a key that they derive
+// from the secret: see [Secret.TLS]. On a Unix socket, where no third process can listen in or
+// alter a byte, each end shows a token instead: see [ListenLocally]. A [Server] sees to it that a
+// caller who proves nothing costs a bounded time and memory, and cannot keep a member out.
+//
+// Any goroutine may call anything here.
 package auth

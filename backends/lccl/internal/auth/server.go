@@ -129,10 +129,15 @@ func (g *Server) turnAwayAll() {
 	}
 }
 
-// Close stops listening, and returns when no handshake is running.
-func (g *Server) Close() {
+// Refuse stops listening, and turns away those who have yet to prove themselves.
+func (g *Server) Refuse() {
 	descriptors.ClosingConn(g.listener)
-	_ = g.listener.Close()
+	_ = g.listener.Close() // fails only if it is closed already
+}
+
+// Close refuses, and returns when no handshake is running, nor a function that one has returned.
+func (g *Server) Close() {
+	g.Refuse()
 	g.running.Wait()
 }
 

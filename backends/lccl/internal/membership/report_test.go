@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/transport/tcp"
 )
 
 func TestLongReportStillArrives(t *testing.T) {
@@ -17,7 +16,7 @@ func TestLongReportStillArrives(t *testing.T) {
 		all = append(all, rank)
 	}
 	encoded := encodeReport(backends.Faultf(backends.ErrTimeout, all, "late%s", strings.Repeat("é<\xff", 5000)), 7)
-	require.LessOrEqual(t, len(encoded), tcp.MaxNotice)
+	require.LessOrEqual(t, len(encoded), maxNotice)
 	err := decodeReport(encoded, len(all))
 	require.ErrorIs(t, err, backends.ErrTimeout)
 	require.Regexp(t, `late.*reported by rank 7`, err)

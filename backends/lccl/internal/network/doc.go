@@ -1,6 +1,6 @@
 // Package network joins one rank's two ways to its peers: shared memory on its host, and TCP
-// to the rest. It picks between them for messages, hears what the transport has to report, and
-// hands the algorithms an Endpoint, so that none of them knows of sockets.
+// to the rest. It picks between them for messages, joins the transport to membership, routes
+// the calls of other hosts, and hands the algorithms an Endpoint, so that none of them knows of sockets.
 //
 // Any goroutine may call a [Network], except that those of [p2p.Network]'s methods
 // which wait are for one at a time, and that nothing may be running at Close.

@@ -96,7 +96,7 @@ func (f *flush) lookAtLinks() (sending, ended []int) {
 		}
 		for _, link := range node.Links(nil, purpose) {
 			switch n := link.Unacknowledged(); {
-			case n == 0 || node.HasLeft(link.Peer()):
+			case n == 0 || f.network.Watcher.HasLeft(link.Peer()):
 			case link.Ended():
 				ended = append(ended, link.Peer())
 			default:

@@ -2,15 +2,12 @@ package network
 
 import (
 	"context"
-	"errors"
-	"io"
 	"net/netip"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/fingerprint"
 	"lccl/backends/lccl/internal/membership"
-	"lccl/backends/lccl/internal/rma"
 	"lccl/backends/lccl/internal/shm"
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/topology"
@@ -37,6 +34,7 @@ type Network struct {
 	Config
 	// These are nil if all ranks are on this host. The Endpoint is for collectives.
 	Endpoint *tcp.Endpoint
+	Watcher  *membership.Watcher
 	Progress *membership.Progress
 
 	manner        spin.Manner
@@ -59,20 +57,16 @@ func New(c Config) (n *Network, err error) {
 		n.Endpoint.Close()
 		return nil, err
 	}
-	n.Progress = membership.NewProgress(c.Rank, c.Placement.Size(), c.Node.Ask)
+	size := c.Placement.Size()
+	n.Watcher = membership.NewWatcher(c.Rank, size, c.Placement.WatchLists(c.Rank), c.Node.Silence, caller{c.Node}, events{n})
+	n.Progress = membership.NewProgress(c.Rank, size, n.Watcher.Ask)
 	return n, nil
-}
-
-// Services take the calls that other hosts make to this rank.
-type Services struct {
-	Windows func(peer int, conn rma.Conn)
-	Drain   func(peer int) bool
-	Shrink  func(peer int, conn io.ReadWriteCloser)
 }
 
 // Start gives the Node every rank's addresses.
 func (n *Network) Start(addresses [][]netip.AddrPort, s Services) {
-	n.Node.Start(addresses, n.Placement.WatchLists(n.Rank), handler{n, s}, s.Shrink)
+	n.Node.Start(addresses, handler{events{n}, n.Watcher, s})
+	n.Watcher.Start()
 }
 
 // IsLocal reports whether peer shares memory with this rank.
@@ -92,11 +86,11 @@ func (n *Network) AwaitWatching(ctx context.Context) error {
 		return nil
 	}
 	err := poll.Until(ctx, func() (bool, error) {
-		late := n.Node.Unwatched()
+		late := n.Watcher.Unwatched()
 		n.Progress.Note(0, fingerprint.Fingerprint{}, late)
 		return len(late) == 0, n.Probe()
 	})
-	if late := n.Node.Unwatched(); err != nil && ctx.Err() != nil {
+	if late := n.Watcher.Unwatched(); err != nil && ctx.Err() != nil {
 		return n.Fail(connecting.GivenUp(ctx, late, ranks.List(late)))
 	} else if err != nil {
 		return n.Fail(err)
@@ -109,8 +103,9 @@ func (n *Network) Announce(report []byte) {
 	switch {
 	case n.Node == nil:
 	case report != nil:
-		n.Node.Report(report)
+		n.Watcher.Report(report)
 	default:
+		n.Watcher.Leave() // first, so that the goodbye explains the end of the links
 		n.Node.Leave()
 	}
 }
@@ -125,34 +120,10 @@ func (n *Network) Wake() {
 // Close frees all but the Node's port, at which survivors may still call.
 func (n *Network) Close() {
 	if n.Node != nil {
+		n.Announce(nil)
+		n.Watcher.Close()
 		n.Node.Disconnect()
 		n.Endpoint.Close()
 		n.messageWaiter.Close()
 	}
 }
-
-// A handler is a [tcp.Handler].
-type handler struct {
-	network  *Network
-	services Services
-}
-
-func (h handler) Changed(purpose tcp.Purpose) {
-	if purpose == tcp.Messages {
-		h.network.Nudge()
-	} else {
-		h.network.Wake()
-	}
-}
-
-func (h handler) Failed(cause error) {
-	if !errors.Is(cause, backends.ErrDied) {
-		_ = h.network.Health.Check() // a death on this host is the better cause
-	}
-	_ = h.network.Fail(cause)
-}
-
-func (h handler) Reported(report []byte)        { h.network.Health.Heard(report) }
-func (h handler) Status() []byte                { return h.network.Progress.Status() }
-func (h handler) Serve(peer int, conn tcp.Conn) { h.services.Windows(peer, conn) }
-func (h handler) Drain(peer int) bool           { return h.services.Drain(peer) }

@@ -21,8 +21,8 @@ import (
 var ErrNoProvider = errors.New("no one offers shared memory")
 
 // address is that of a host's provider. Leader is the clique's number for the host's rank 0.
-func address(secret auth.Secret, leader int) string {
-	return secret.LocalAddress("segment", leader).Name
+func address(secret auth.Secret, leader int) *net.UnixAddr {
+	return secret.LocalAddress("segment", leader)
 }
 
 // A Provider is where the other ranks of a host ask its first for the segment. A
@@ -38,27 +38,24 @@ type Provider struct {
 
 // NewProvider starts to listen as the clique's rank.
 func NewProvider(secret auth.Secret, rank int) (*Provider, error) {
-	d := &Provider{name: address(secret, rank), decided: make(chan struct{}), fd: -1}
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: d.name})
+	at := address(secret, rank)
+	d := &Provider{name: at.Name, decided: make(chan struct{}), fd: -1}
+	server, err := auth.ListenLocally(secret, at, d.handOver)
 	if err != nil {
 		return nil, systemError("listening for the host's ranks", err)
 	}
-	d.server = auth.Open(listener, func(conn auth.Conn) func() {
-		if _, err := auth.Accept(conn, secret, 0, MaxRanks, nil); err != nil {
-			return nil
-		}
-		if <-d.decided; d.fd >= 0 {
-			// If this fails, the caller is told by the hang-up, and calls again.
-			_, _, _ = conn.(*net.UnixConn).WriteMsgUnix([]byte{0}, unix.UnixRights(d.fd), nil)
-		}
-		return nil
-	})
 	// With no descriptor to answer on, the callers are better told that there is no provider.
-	d.server.OnStarved(func(error) {
-		descriptors.ClosingConn(listener)
-		_ = listener.Close()
-	})
+	server.OnStarved(func(error) { server.Refuse() })
+	d.server = server
 	return d, nil
+}
+
+func (d *Provider) handOver(_ int, conn auth.Local) {
+	defer conn.Close()
+	if <-d.decided; d.fd >= 0 {
+		// If this fails, the caller is told by the hang-up, and calls again.
+		_, _, _ = conn.WriteMsgUnix([]byte{0}, unix.UnixRights(d.fd), nil)
+	}
 }
 
 // Host creates a segment as its rank 0, and hands it to every member that calls
@@ -95,28 +92,28 @@ func create(name string, g Geometry) (*Member, error) {
 	return attach(s, 0)
 }
 
-// errHungUp is a hand-over that began but did not finish, as when either rank was paused.
+// errHungUp is a hand-over that began but did not finish, as when the provider closed.
 var errHungUp = errors.New("the hand-over of shared memory was cut short")
 
 // Join attaches, as rank, to the segment that the clique's rank leader hosts.
 func Join(ctx context.Context, secret auth.Secret, leader int, g Geometry, rank int) (*Member, error) {
-	name := address(secret, leader)
-	s := findSegment(name)
+	at := address(secret, leader)
+	s := findSegment(at.Name)
 	if s == nil {
-		fd, err := fetch(ctx, secret, name, rank)
+		fd, err := fetch(ctx, secret, at, rank)
 		if err != nil {
 			return nil, err
 		}
-		if s, err = adoptSegment(name, g, fd); err != nil {
+		if s, err = adoptSegment(at.Name, g, fd); err != nil {
 			return nil, err
 		}
 	}
 	return attach(s, rank)
 }
 
-func fetch(ctx context.Context, secret auth.Secret, name string, rank int) (fd int, err error) {
+func fetch(ctx context.Context, secret auth.Secret, at *net.UnixAddr, rank int) (fd int, err error) {
 	err = poll.Until(ctx, func() (done bool, err error) {
-		if fd, err = fetchOnce(ctx, secret, name, rank); errors.Is(err, errHungUp) {
+		if fd, err = fetchOnce(ctx, secret, at, rank); errors.Is(err, errHungUp) {
 			return false, nil
 		}
 		return true, err
@@ -124,25 +121,19 @@ func fetch(ctx context.Context, secret auth.Secret, name string, rank int) (fd i
 	return fd, err
 }
 
-func fetchOnce(ctx context.Context, secret auth.Secret, name string, rank int) (fd int, err error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: name})
+func fetchOnce(ctx context.Context, secret auth.Secret, at *net.UnixAddr, rank int) (fd int, err error) {
+	conn, err := auth.DialLocally(ctx, secret, at, rank)
 	switch {
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
 		return 0, systemError("calling the host's first rank", err)
-	case errors.Is(err, unix.EAGAIN): // its backlog is full
-		return 0, errHungUp
+	case err != nil && ctx.Err() != nil:
+		return 0, err
 	case err != nil:
 		return 0, fmt.Errorf("%w: %w", ErrNoProvider, err)
 	}
-	descriptors.OpenedConn(conn)
-	defer auth.Close(conn)
+	defer conn.Close()
+	// A descriptor that has come must not be lost, so the end of ctx counts only if it stops the read.
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
-
-	if err := auth.Dial(conn, secret, auth.Greeting{From: rank}, nil); errors.Is(err, auth.ErrStranger) {
-		return 0, fmt.Errorf("%w: %w", ErrNoProvider, err)
-	} else if err != nil {
-		return 0, errHungUp
-	}
 	rights := make([]byte, unix.CmsgLen(4)) // room for exactly one descriptor
 	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), rights)
 	if err != nil {

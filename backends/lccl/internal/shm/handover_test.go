@@ -2,7 +2,7 @@ package shm
 
 import (
 	"bytes"
-	"io"
+	"context"
 	"net"
 	"os"
 	"testing"
@@ -34,16 +34,9 @@ func TestProviderHandsMemoryOnlyToMembers(t *testing.T) {
 		call()
 	}
 
-	var recorded bytes.Buffer
-	member := call()
-	require.NoError(t, auth.Dial(struct {
-		io.Reader
-		io.Writer
-	}{member, io.MultiWriter(member, &recorded)}, secret, auth.Greeting{From: 1}, nil))
 	for name, input := range map[string][]byte{
-		"garbage":         bytes.Repeat([]byte{255}, 1000),
-		"another version": {'l', 'c', 'c', 'l', auth.Version + 1, 0, 0, 0},
-		"a replay":        recorded.Bytes(),
+		"garbage":                     bytes.Repeat([]byte{255}, 1000),
+		"the last release's greeting": append([]byte("lccl\x02"), make([]byte, 31)...),
 	} {
 		conn := call()
 		_, err := conn.Write(input)
@@ -56,9 +49,11 @@ func TestProviderHandsMemoryOnlyToMembers(t *testing.T) {
 		assert.NotErrorIs(t, err, os.ErrDeadlineExceeded, name)
 	}
 
-	_, err = fetch(t.Context(), auth.NewSecret(id, "wrong"), provider.name, 1)
-	require.ErrorIs(t, err, auth.ErrStranger)
-	fd, err := fetch(t.Context(), secret, provider.name, 1)
+	briefly, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	_, err = fetch(briefly, auth.NewSecret(id, "wrong"), address(secret, 0), 1)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	fd, err := fetch(t.Context(), secret, address(secret, 0), 1)
 	require.NoError(t, err)
 	closeDescriptor(fd)
 }

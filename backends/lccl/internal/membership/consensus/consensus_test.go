@@ -67,7 +67,7 @@ func newClique(t *testing.T, size int) *clique {
 	c := &clique{secret: auth.NewSecret([]byte(rand.Text()), "")}
 	for rank := range size {
 		m := &member{Acceptor: NewAcceptor(rank, size)}
-		server, err := listenLocally(c.secret, rank, size, func(peer int, conn io.ReadWriteCloser) {
+		server, err := listenLocally(c.secret, rank, func(peer int, conn io.ReadWriteCloser) {
 			m.Answer(peer, fused{conn, m})
 		})
 		require.NoError(t, err)

@@ -36,13 +36,10 @@ func newWorld(t *testing.T, encrypt bool) (w transporttest.World) {
 		healthy, fail[rank] = context.WithCancelCause(context.Background())
 		e, err := NewEndpoint(n, spin.Manner{Goroutines: true}, func() error { return context.Cause(healthy) }, 100*time.Millisecond)
 		require.NoError(t, err)
-		n.Start(contacts, [][]int{{(rank + 1) % size}, {(rank + 2) % size}}, waking{make(failures, 16), e}, nil)
+		n.Start(contacts, waking{make(failures, 16), e})
 		t.Cleanup(e.Close)
 		t.Cleanup(n.Close)
 		w.Endpoints = append(w.Endpoints, e)
-	}
-	for _, n := range nodes {
-		require.Eventually(t, func() bool { return len(n.Unwatched()) == 0 }, patience, time.Millisecond)
 	}
 	w.Leave = func(rank int) { nodes[rank].Leave() }
 	w.Fail = func(rank int, cause error) { fail[rank](cause) }

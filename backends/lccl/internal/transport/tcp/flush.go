@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"lccl/backends/lccl/internal/bootstrap/session"
 	"lccl/internal/poll"
 )
 
@@ -43,16 +44,16 @@ func (l *Link) RequestDrain() {
 	}
 	n.spawn(func() {
 		defer l.draining.Store(false)
-		s, err := n.call(n.ctx, l.peer, drain)
+		conn, err := n.Call(n.ctx, l.peer, uint32(drain))
 		if err != nil {
-			if n.awaitVerdict() && l.Unacknowledged() > 0 {
-				if fault := n.Explain(l.peer, err); fault != nil {
+			if n.handler.AwaitVerdict() && l.Unacknowledged() > 0 {
+				if fault := n.handler.Explain(l.peer, err); fault != nil {
 					n.handler.Failed(fault)
 				}
 			}
 			return
 		}
-		defer s.close()
+		defer conn.Close()
 		_ = poll.Until(n.ctx, func() (bool, error) { return l.Unacknowledged() == 0 || l.Ended(), nil })
 	})
 }
@@ -61,14 +62,14 @@ func (l *Link) RequestDrain() {
 const drainPause = 2 * time.Millisecond
 
 // drainFor serves a RequestDrain, which lasts until peer hangs up.
-func (n *Node) drainFor(peer int, s *session) {
-	defer s.close()
+func (n *Node) drainFor(peer int, conn *session.Conn) {
+	defer conn.Close()
 	for n.ctx.Err() == nil {
 		if n.handler.Drain(peer) {
 			continue
 		}
-		_ = s.conn.SetReadDeadline(time.Now().Add(drainPause)) // fails only if conn is closed
-		if _, err := s.conn.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
+		_ = conn.Socket.SetReadDeadline(time.Now().Add(drainPause)) // fails only if conn is closed
+		if _, err := conn.Socket.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
 			return
 		}
 	}

@@ -9,11 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/bootstrap/session"
 )
-
-// verdictTime is how long a broken link waits for the news of why. A rank that
-// goes because another has failed must not be blamed in its place.
-const verdictTime = 300 * time.Millisecond
 
 // A Link is an ordered stream of bytes to and from one rank. Calls never block.
 // Until it is connected, and after it has broken, they move nothing: a failure
@@ -34,7 +31,7 @@ type Link struct {
 
 	// With TLS, a write is encrypted at once, but counts only when the socket has taken all of it.
 	encrypted *tls.Conn
-	carrier   *carrier
+	carrier   carrier
 	sealed    int
 }
 
@@ -55,11 +52,12 @@ func (l *Link) Descriptor() (fd int, connected bool) {
 // Ended reports whether the peer has left, and all that it wrote has been read.
 func (l *Link) Ended() bool { return l.ended.Load() }
 
-// open takes s away from Go's poller, whose thread would wake for every packet.
-func (l *Link) open(s *session) {
+// open takes conn's socket away from Go's poller, whose thread would wake for every packet.
+func (l *Link) open(conn *session.Conn) {
 	n := l.node
-	sock, err := detach(s.conn)
-	s.close()
+	conn.AllowSlowReader()
+	sock, err := detach(conn.Socket)
+	_ = conn.Close()
 	if err != nil {
 		n.handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank},
 			"rank %d cannot keep its connection to rank %d: %v", n.Rank, l.peer, err))
@@ -71,10 +69,8 @@ func (l *Link) open(s *session) {
 		sock.close()
 		return
 	}
-	if s.carrier != nil {
-		l.encrypted, l.carrier = s.ReadWriter.(*tls.Conn), s.carrier
-		l.carrier.socket = sock
-	}
+	l.carrier.socket = sock
+	l.encrypted = conn.EncryptOver(&l.carrier)
 	l.socket.Store(sock)
 	close(l.opened)
 	n.handler.Changed(l.purpose.base())
@@ -87,15 +83,15 @@ func (l *Link) end(cause error) {
 		return
 	}
 	n.spawn(func() {
-		if !n.awaitVerdict() {
+		if !n.handler.AwaitVerdict() {
 			return
 		}
-		if _, failedCall := errors.AsType[*unreachable](cause); failedCall && l.socket.Load() != nil {
+		if _, failedCall := errors.AsType[*session.Unreachable](cause); failedCall && l.socket.Load() != nil {
 			l.ending.Store(false) // our knock came too late, but the peer's own call did not
 			n.handler.Changed(l.purpose.base())
 			return
 		}
-		if fault := n.Explain(l.peer, cause); fault != nil {
+		if fault := n.handler.Explain(l.peer, cause); fault != nil {
 			n.handler.Failed(fault)
 		}
 		l.ended.Store(true)

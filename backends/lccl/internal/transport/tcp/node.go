@@ -2,31 +2,25 @@ package tcp
 
 import (
 	"context"
-	"crypto/tls"
-	"io"
 	"net/netip"
 	"sync"
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/auth"
+	"lccl/backends/lccl/internal/bootstrap/session"
 )
 
 // A Purpose keeps apart streams that must not wait for each other.
 type Purpose uint32
 
-// The purposes of a Link.
 const (
+	// Collectives and Messages are the purposes of a Link.
 	Collectives Purpose = iota
 	Messages
-
-	control // the connection carries news
-	inquiry // the caller wants the Handler's Status
-	shrink  // the caller is shrinking the clique
-	access  // the caller uses this rank's windows
-	drain   // the caller is leaving, and wants its messages read
-	// knock, added to a Link's purpose, asks a lower rank to call back. As only
-	// the lower rank of a pair makes their Link, there is never a second one.
+	drain // the caller is leaving, and wants its messages read
+	// FirstService is the first purpose that is the Handler's, to use as it likes. The last is 255.
+	FirstService
+	// knock, added to a Link's purpose, asks a lower rank to call back.
 	knock Purpose = 1 << 8
 )
 
@@ -45,115 +39,88 @@ type linkKey struct {
 	purpose Purpose
 }
 
-// Options are a node's settings.
-type Options struct {
-	Secret     auth.Secret
-	Rank, Size int
-	// Interfaces names the only interfaces to use, separated by commas. Empty means any.
-	Interfaces string
-	// OneMachine says that loopback reaches every rank.
-	OneMachine bool
-	TLS        bool
-	// Silence is how long another host's kernel may fail to answer before the host
-	// counts as cut off. The kernel answers for a rank that is busy or stopped.
-	Silence time.Duration
-}
+// Options are those of a node's port.
+type Options = session.Options
+
+// MaxAddresses bounds a node's Addresses.
+const MaxAddresses = session.MaxAddresses
 
 // A Handler hears from a node, on any goroutine, until its Disconnect returns.
 type Handler interface {
-	// Changed says that a link for purpose has opened or ended, or a rank has left.
+	// Changed says that a link for purpose has opened or ended.
 	Changed(purpose Purpose)
-	// Failed says that a rank has died or cannot be reached, or that a resource has run out.
+	// Failed says that a rank cannot be reached, or that a resource has run out.
 	Failed(cause error)
-	// Reported passes on what some rank gave to Report.
-	Reported(report []byte)
-	// Status answers another rank's Ask.
-	Status() []byte
-	// Serve takes over a connection that peer made with Access. It does not block.
-	Serve(peer int, conn Conn)
+	// AwaitVerdict gives the news of a failure time to come. It reports false if this rank has left.
+	AwaitVerdict() bool
+	// Explain returns the fault for a connection that cause has ended, or nil if peer has died or left.
+	Explain(peer int, cause error) error
+	// IsAway reports whether peer has left.
+	IsAway(peer int) bool
 	// Drain reads some of what has come on peer's link for Messages, and reports whether there was any.
 	Drain(peer int) bool
+	// Serve accepts or closes a call for a service. It is called until Close, which waits for it.
+	Serve(peer int, service Purpose, conn *session.Conn)
 }
 
-// A Node is one rank's end of all its connections.
+// A Node is one rank's end of all its links.
 type Node struct {
-	Options
-	ours    []interfaceAddress
-	offered []netip.AddrPort
-	servers []*auth.Server
-	tls     *tls.Config // nil if connections are not encrypted
+	*session.Port
+	handler Handler
 
-	ctx     context.Context // ends when the node leaves
-	cancel  context.CancelFunc
-	running sync.WaitGroup
-	started chan struct{} // closed once contacts and handler are set
+	ctx      context.Context // ends when the node leaves
+	cancel   context.CancelFunc
+	running  sync.WaitGroup
+	knocking sync.Mutex
 
-	contacts   [][]netip.AddrPort
-	watchLists [][]int
-	handler    Handler
-	shrinking  func(peer int, conn io.ReadWriteCloser)
-	knocking   sync.Mutex
-
-	mu         sync.Mutex
-	links      map[linkKey]*Link
-	fates      []fate           // by rank
-	leftOutBy  map[int]bool     // the ranks that have called LeaveOut on this one
-	leavesOut  map[int]bool     // those on which this one has
-	watchers   map[*session]int // the rank at the other end of each control connection that this one writes
-	report     []byte
-	superseded bool
+	mu    sync.Mutex
+	links map[linkKey]*Link
 }
 
-// Listen returns a node that can be called at [Node.Addresses].
+// Listen returns a node that can be called at its Addresses.
 func Listen(o Options) (*Node, error) {
-	n := &Node{
-		Options: o, started: make(chan struct{}), fates: make([]fate, o.Size),
-		leftOutBy: map[int]bool{}, leavesOut: map[int]bool{}, watchers: map[*session]int{}, links: map[linkKey]*Link{},
-	}
-	var err error
-	if n.ours, err = localAddresses(); err != nil {
-		return nil, err
-	}
-	chosen, only, err := choose(n.ours, o)
+	port, err := session.Listen(o)
 	if err != nil {
 		return nil, err
 	}
-	if o.TLS {
-		if n.tls, err = throwawayTLS(); err != nil {
-			return nil, err
-		}
-	}
-	listeners, offered, err := listen(chosen, only)
-	if err != nil {
-		return nil, err
-	}
-	n.offered = offered
+	n := &Node{Port: port, links: map[linkKey]*Link{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	for _, listener := range listeners {
-		n.servers = append(n.servers, auth.Open(listener, n.answer))
-	}
 	return n, nil
 }
 
-// Addresses returns what the other ranks need in order to call this one.
-func (n *Node) Addresses() []netip.AddrPort { return n.offered }
+// Start gives the node every rank's Addresses.
+func (n *Node) Start(contacts [][]netip.AddrPort, handler Handler) {
+	n.handler = handler
+	n.Port.Start(contacts, n.answer, func(err error) {
+		handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot take a call: %v", n.Rank, err))
+	})
+}
 
-// Start gives the node every rank's Addresses. Of each of watchLists, it watches the first rank that has not left.
-// Shrinking takes over each call that comes from another rank's CallToShrink, until Close, which waits for it.
-func (n *Node) Start(contacts [][]netip.AddrPort, watchLists [][]int, handler Handler, shrinking func(int, io.ReadWriteCloser)) {
-	n.contacts, n.watchLists, n.handler, n.shrinking = contacts, watchLists, handler, shrinking
-	for _, list := range watchLists {
-		n.fates[list[0]] = calling
+// answer takes over a call to this node.
+func (n *Node) answer(peer int, number uint32, conn *session.Conn) {
+	switch purpose := Purpose(number); {
+	case purpose >= FirstService && purpose < knock:
+		n.handler.Serve(peer, purpose, conn)
+		return
+	case n.ctx.Err() != nil || purpose.number() >= MaxLinks:
+	case purpose.base() <= Messages:
+		// The link exists before the caller hears back, so that Left cannot overlook one on which it has written.
+		if l, isNew := n.link(peer, purpose); conn.Accept() {
+			l.open(conn)
+		} else if isNew {
+			n.spawn(func() { n.connect(l) })
+		}
+		return
+	case purpose.base()^knock <= Messages:
+		if conn.Accept() {
+			n.Link(peer, purpose^knock)
+		}
+	case purpose == drain:
+		if conn.Accept() && n.spawn(func() { n.drainFor(peer, conn) }) {
+			return
+		}
 	}
-	close(n.started)
-	for _, server := range n.servers {
-		server.OnStarved(func(err error) {
-			handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot take a call: %v", n.Rank, err))
-		})
-	}
-	for _, list := range watchLists {
-		n.spawn(func() { n.watchInTurn(list) })
-	}
+	_ = conn.Close()
 }
 
 // spawn runs f on a goroutine that Disconnect waits for, unless the node has left. It reports which.
@@ -186,41 +153,15 @@ func (n *Node) link(peer int, purpose Purpose) (l *Link, isNew bool) {
 	return l, true
 }
 
-// turns bounds the encrypted links that this process is connecting. Thousands of TLS
-// handshakes at once would share the processors until all had run out of time.
-var turns = make(chan struct{}, 32)
-
-// turnTime is the longest that a call keeps its turn, so that a paused rank holds up no other.
-const turnTime = time.Second
-
-// takeTurn waits for a turn, or until the node leaves.
-func (n *Node) takeTurn() (done func()) {
-	if n.tls == nil { // a plain handshake is cheap, and taking turns only slows it
-		return func() {}
-	}
-	select {
-	case turns <- struct{}{}:
-	case <-n.ctx.Done():
-		return func() {}
-	}
-	timer := time.AfterFunc(turnTime, func() { <-turns })
-	return func() {
-		if timer.Stop() {
-			<-turns
-		}
-	}
-}
-
 // knockEvery is how long a rank waits to be called back. The other may have left before it could.
 const knockEvery = 2 * time.Second
 
 func (n *Node) connect(l *Link) {
 	if n.Rank <= l.peer {
-		defer n.takeTurn()()
-		if s, err := n.call(n.ctx, l.peer, l.purpose); err != nil {
+		if conn, err := n.Call(n.ctx, l.peer, uint32(l.purpose)); err != nil {
 			l.end(err)
 		} else {
-			l.open(s)
+			l.open(conn)
 		}
 		return
 	}
@@ -243,16 +184,15 @@ func (n *Node) knockFor(l *Link) bool {
 		n.knocking.Lock()
 		defer n.knocking.Unlock()
 	}
-	defer n.takeTurn()()
 	if l.socket.Load() != nil || n.ctx.Err() != nil {
 		return false
 	}
-	s, err := n.call(n.ctx, l.peer, l.purpose+knock)
+	conn, err := n.Call(n.ctx, l.peer, uint32(l.purpose|knock))
 	if err != nil {
 		l.end(err)
 		return false
 	}
-	s.close()
+	_ = conn.Close()
 	return true
 }
 
@@ -268,15 +208,13 @@ func (n *Node) Links(links []*Link, purpose Purpose) []*Link {
 	return links
 }
 
-// Leave tells the watchers that this rank is going in good order, and refuses
-// new connections. Like Report, it may be called at any time.
+// Leave lets peers read to the end of each link, and refuses new ones. It may be called at any time.
 func (n *Node) Leave() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.ctx.Err() != nil {
 		return
 	}
-	n.sayGoodbye()
 	n.cancel()
 	for _, l := range n.links {
 		l.finishWriting()
@@ -289,13 +227,11 @@ const lingerTime = 300 * time.Millisecond
 // Close disconnects, and stops listening.
 func (n *Node) Close() {
 	n.Disconnect()
-	for _, server := range n.servers {
-		server.Close()
-	}
+	n.Port.Close()
 }
 
 // Disconnect leaves, and frees everything but the port, which then answers only
-// [Node.CallToShrink]. No Link may be in use. It may be called again.
+// calls for services. No Link may be in use. It may be called again.
 func (n *Node) Disconnect() {
 	n.Leave()
 	n.running.Wait()
@@ -312,5 +248,5 @@ func (n *Node) Left(peer int, purpose Purpose) bool {
 	if l := n.links[linkKey{peer, purpose}]; l != nil {
 		return l.Ended()
 	}
-	return n.fates[peer] == left || n.fates[peer] == absent
+	return n.handler.IsAway(peer)
 }

@@ -3,7 +3,6 @@ package tcp
 import (
 	"errors"
 	"io"
-	"net"
 	"syscall"
 	"time"
 	"unsafe"
@@ -41,8 +40,6 @@ func detach(conn syscall.Conn) (*socket, error) {
 		return nil, err
 	}
 	descriptors.Opened(s.fd)
-	// The user timeout also ends a connection whose reader is only slow. The heartbeats' count still holds.
-	_ = unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 0) // fails only for what is not a TCP socket
 	return s, nil
 }
 
@@ -110,27 +107,17 @@ func (s *socket) close() {
 	_ = unix.Close(s.fd) // the kernel goes on sending what it has
 }
 
-// A carrier is what crypto/tls reads and writes: first Go's connection, for the
-// handshake, and then a socket. crypto/tls cannot resume a write, so all of each
-// is accepted here, and goes out by flush.
+// A carrier is the socket as crypto/tls reads and writes it. crypto/tls cannot
+// resume a write, so all of each is accepted here, and goes out by flush.
 type carrier struct {
-	net.Conn
 	socket  *socket
 	pending []byte
 	flushed int
 }
 
-func (c *carrier) Read(dst []byte) (int, error) {
-	if c.socket == nil {
-		return c.Conn.Read(dst)
-	}
-	return c.socket.receive(dst)
-}
+func (c *carrier) Read(dst []byte) (int, error) { return c.socket.receive(dst) }
 
 func (c *carrier) Write(src []byte) (int, error) {
-	if c.socket == nil {
-		return c.Conn.Write(src)
-	}
 	c.pending = append(c.pending, src...)
 	return len(src), nil
 }

@@ -1,4 +1,4 @@
-package tcp
+package membership
 
 import (
 	"encoding/binary"
@@ -13,19 +13,18 @@ const (
 	goodbye    = iota + 1
 	failure    // a report
 	superseded // some ranks have gone on in another clique
-	status     // the answer to an Ask
 	welcome    // the receiver has now had every notice from before it called
 	leftOut    // the sender may go on in a clique without the receiver
 )
 
-// MaxNotice bounds a report or a status.
-const MaxNotice = 2048
+// maxNotice bounds a report or a status.
+const maxNotice = 2048
 
 // tell sends a notice. A connection carries one of each kind at most, which its
 // buffer always has room for. An error is left for the other end to find.
-func (s *session) tell(kind byte, body []byte) {
-	body = body[:min(len(body), MaxNotice)]
-	_, _ = s.Write(append(binary.LittleEndian.AppendUint16([]byte{kind}, uint16(len(body))), body...))
+func tell(conn io.Writer, kind byte, body []byte) {
+	body = body[:min(len(body), maxNotice)]
+	_, _ = conn.Write(append(binary.LittleEndian.AppendUint16([]byte{kind}, uint16(len(body))), body...))
 }
 
 func readNotice(r io.Reader) (kind byte, body []byte, err error) {
@@ -34,7 +33,7 @@ func readNotice(r io.Reader) (kind byte, body []byte, err error) {
 		return 0, nil, err
 	}
 	size := binary.LittleEndian.Uint16(head[1:])
-	if head[0] < goodbye || head[0] > leftOut || size > MaxNotice {
+	if head[0] < goodbye || head[0] > leftOut || size > maxNotice {
 		return 0, nil, fmt.Errorf("it sent a notice of kind %d and size %d", head[0], size)
 	}
 	body = make([]byte, size)

@@ -1,0 +1,231 @@
+package membership
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"time"
+
+	"lccl/backends"
+)
+
+// A rank watches another through a control connection, which it makes and then only reads.
+// That is the one source of proof that a rank on another host has ended:
+//
+//   - A live rank never closes the connection without a goodbye, so a clean end of the stream
+//     is its kernel's word that the process is gone. A firewall can refuse a call, reset a
+//     connection or drop its packets, but none of those ends a stream cleanly.
+//   - The stream is ordered, so the watcher has by then read all that the rank announced.
+//
+// Both depend on the watcher never writing. A process that dies with unread input resets the
+// connection instead of ending it, and a write can consume a reset, which then reads as a clean end.
+
+// A Network is how a [Watcher] reaches other ranks. A call that fails returns a [session.Unreachable].
+// Closing a connection ends a Read that is blocked on it, and a few KiB can be written without blocking.
+type Network interface {
+	// Watch connects to peer's [Watcher.AddWatcher].
+	Watch(ctx context.Context, peer int) (io.ReadCloser, error)
+	// Inquire connects to peer, which writes its [Progress.Status] and hangs up, unless it has left.
+	Inquire(ctx context.Context, peer int) (io.ReadCloser, error)
+}
+
+// Events hears from a [Watcher], on any goroutine, until its Close returns.
+type Events interface {
+	// Failed says that a rank has died or cannot be reached, or that a resource has run out.
+	Failed(cause error)
+	// Reported passes on what some rank gave to [Watcher.Report].
+	Reported(report []byte)
+	// WatchEnded says that a rank's fate has been settled.
+	WatchEnded()
+}
+
+// A fate is what a watcher knows of a rank.
+type fate uint8
+
+const (
+	unwatched fate = iota
+	calling
+	watched
+	left // in good order
+	died
+	cutOff // it may be alive
+	absent // it did not answer when its turn to be watched came, most likely because it had left
+)
+
+// A Watcher is one rank's end of its control connections. It learns the fates of the ranks
+// that it watches, and tells its own news, and what it has heard, to those that watch it.
+type Watcher struct {
+	rank    int
+	silence time.Duration
+	lists   [][]int
+	network Network
+	events  Events
+
+	ctx     context.Context // ends when this rank leaves
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	mu         sync.Mutex
+	fates      []fate                     // by rank
+	leftOutBy  map[int]bool               // the ranks that have called LeaveOut on this one
+	leavesOut  map[int]bool               // those on which this one has
+	watchers   map[io.ReadWriteCloser]int // the rank at the other end of each connection that this one writes
+	report     []byte
+	superseded bool
+}
+
+// NewWatcher returns the Watcher of rank among size. From Start, it watches the first rank of each
+// of lists that has not left. Silence, which errors quote, is how long the network waits for a host.
+func NewWatcher(rank, size int, lists [][]int, silence time.Duration, network Network, events Events) *Watcher {
+	w := &Watcher{
+		rank: rank, silence: silence, lists: lists, network: network, events: events, fates: make([]fate, size),
+		leftOutBy: map[int]bool{}, leavesOut: map[int]bool{}, watchers: map[io.ReadWriteCloser]int{},
+	}
+	for _, list := range lists {
+		w.fates[list[0]] = calling
+	}
+	w.ctx, w.cancel = context.WithCancel(context.Background())
+	return w
+}
+
+// Start calls the ranks that are to be watched.
+func (w *Watcher) Start() {
+	for _, list := range w.lists {
+		w.running.Go(func() { w.watchInTurn(list) })
+	}
+}
+
+// watchInTurn watches the first of ranks, and each time that one leaves, the next.
+func (w *Watcher) watchInTurn(ranks []int) {
+	for i, peer := range ranks {
+		w.mu.Lock()
+		skip := i > 0 && w.fates[peer] == left
+		if !skip {
+			w.fates[peer] = calling
+		}
+		w.mu.Unlock()
+		if !skip && !w.watch(peer, i == 0) {
+			return
+		}
+	}
+}
+
+// watch follows peer to its end, and reports whether that has done the clique no harm.
+// A peer that is required cannot have left, as the clique is still being connected.
+func (w *Watcher) watch(peer int, required bool) (harmless bool) {
+	conn, err := w.network.Watch(w.ctx, peer)
+	if err == nil {
+		hangUp := closeWith(w.ctx, conn)
+		err = w.hear(peer, conn)
+		hangUp()
+	}
+	outcome, welcomed := cutOff, w.fateOf(peer) == watched
+	switch {
+	case w.ctx.Err() != nil:
+		return false
+	case err == nil:
+		outcome = left
+	case welcomed && errors.Is(err, io.EOF):
+		outcome = died
+		w.events.Failed(backends.Faultf(backends.ErrDied, []int{peer}, "rank %d died", peer))
+	case welcomed:
+		w.events.Failed(w.cutOff(peer, err))
+	case !required && !isExhaustion(err):
+		outcome = absent
+	case w.AwaitVerdict():
+		w.events.Failed(w.CannotReach(peer, err))
+	}
+	w.mu.Lock()
+	w.fates[peer] = outcome
+	w.mu.Unlock()
+	w.events.WatchEnded()
+	return outcome == left || outcome == absent
+}
+
+// closeWith closes conn when ctx ends or hangUp is called, which returns only once conn is closed.
+func closeWith(ctx context.Context, conn io.Closer) (hangUp func()) {
+	closeOnce := sync.OnceFunc(func() { _ = conn.Close() }) // this end has written nothing
+	stop := context.AfterFunc(ctx, closeOnce)
+	return func() {
+		stop()
+		closeOnce()
+	}
+}
+
+// hear acts on peer's notices. It returns nil after a goodbye.
+func (w *Watcher) hear(peer int, conn io.Reader) error {
+	for {
+		kind, body, err := readNotice(conn)
+		if err != nil {
+			return err
+		}
+		switch kind {
+		case failure:
+			w.Report(body)
+			w.events.Reported(body)
+		case superseded:
+			w.Supersede()
+		default:
+			if w.note(peer, kind, body); kind == goodbye {
+				return nil
+			}
+		}
+	}
+}
+
+func (w *Watcher) note(peer int, kind byte, body []byte) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch size := len(w.fates); {
+	case kind == welcome:
+		w.fates[peer] = watched
+	case kind == leftOut:
+		w.leftOutBy[peer] = true
+	case kind == goodbye && len(body) == 4:
+		// Those ranks need not be called, which takes long if their hosts have gone too.
+		for i := range int(min(binary.LittleEndian.Uint32(body), uint32(size))) {
+			if rank := (peer + 1 + i) % size; w.fates[rank] == unwatched || w.fates[rank] == absent {
+				w.fates[rank] = left
+			}
+		}
+	}
+}
+
+func (w *Watcher) fateOf(peer int) fate {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.fates[peer]
+}
+
+// Unwatched returns the ranks that this one is to watch, and has not reached yet.
+func (w *Watcher) Unwatched() (ranks []int) {
+	for _, list := range w.lists {
+		if w.fateOf(list[0]) == calling {
+			ranks = append(ranks, list[0])
+		}
+	}
+	slices.Sort(ranks)
+	return ranks
+}
+
+// Watches reports whether the control connection from peer is open, and so would tell of its end.
+func (w *Watcher) Watches(peer int) bool { return w.fateOf(peer) == watched }
+
+// HasLeft reports whether peer is known to have left in good order.
+func (w *Watcher) HasLeft(peer int) bool { return w.fateOf(peer) == left }
+
+// IsAway reports whether peer has left, or is taken to have because it did not answer.
+func (w *Watcher) IsAway(peer int) bool {
+	fate := w.fateOf(peer)
+	return fate == left || fate == absent
+}
+
+// Gone reports whether there is proof that peer has died or left, and had not called LeaveOut on this rank.
+func (w *Watcher) Gone(peer int) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return (w.fates[peer] == left || w.fates[peer] == died) && !w.leftOutBy[peer]
+}

@@ -1,0 +1,179 @@
+package membership
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"lccl/backends"
+	"lccl/backends/lccl/internal/bootstrap/session"
+	"lccl/backends/lccl/internal/topology"
+)
+
+// large is a size at which a rank watches only some of the others.
+const large = topology.WatchAll + 8
+
+func requireBlames(t *testing.T, err, class error, rank int) {
+	t.Helper()
+	var fault *backends.Fault
+	require.ErrorAs(t, err, &fault)
+	require.ErrorIs(t, err, class)
+	require.Equal(t, []int{rank}, fault.Ranks)
+}
+
+func TestEverySurvivorLearnsOfADeathWhoeverHasLeft(t *testing.T) {
+	for seed := range uint64(40) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		size := 2 + random.IntN(large)
+		order, leavers := random.Perm(size), random.IntN(size-1)
+		victim, survivors := order[leavers], order[leavers+1:]
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			simulate(t, size, func(t *testing.T, w *simWorld) {
+				w.start()
+				for _, rank := range order[:leavers] {
+					w.ranks[rank].Leave()
+					time.Sleep(time.Duration(random.IntN(10)) * latency)
+				}
+				w.settle()
+				for _, r := range w.ranks {
+					require.NoError(t, r.failure, "leaving is no failure")
+					require.False(t, slices.ContainsFunc(order[leavers:], r.IsAway))
+				}
+				w.kill(victim)
+				w.settle()
+				for _, rank := range survivors {
+					requireBlames(t, w.ranks[rank].failure, backends.ErrDied, victim)
+					require.False(t, slices.ContainsFunc(survivors, w.ranks[rank].Gone))
+				}
+			})
+		})
+	}
+}
+
+func TestABrokenConnectionIsNoProof(t *testing.T) {
+	for cause, want := range map[error]string{syscall.ECONNRESET: "connection broke", syscall.ETIMEDOUT: "not answered for 20s"} {
+		simulate(t, 2, func(t *testing.T, w *simWorld) {
+			w.start()
+			w.sever(1, cause, nil)
+			w.settle()
+			requireBlames(t, w.ranks[0].failure, backends.ErrUnreachable, 1)
+			assert.ErrorContains(t, w.ranks[0].failure, want)
+			w.kill(1)
+			w.settle()
+			assert.False(t, w.ranks[0].Gone(1))
+		})
+	}
+}
+
+func TestARankThatCannotBeReachedAtTheStartIsAFailure(t *testing.T) {
+	for class, call := range map[error]*session.Unreachable{backends.ErrUnreachable: {Rejected: true}, backends.ErrSystem: {Exhausted: true}} {
+		simulate(t, 2, func(t *testing.T, w *simWorld) {
+			require.Equal(t, []int{1}, w.ranks[0].Unwatched())
+			w.sever(1, nil, call)
+			w.start()
+			assert.ErrorIs(t, w.ranks[0].failure, class)
+			assert.False(t, w.ranks[0].Gone(1))
+			assert.Empty(t, w.ranks[1].Unwatched())
+		})
+	}
+}
+
+func TestARankIsNotGoneForThoseThatItLeftOut(t *testing.T) {
+	for _, early := range []bool{false, true} { // a watcher may come before the news, or after
+		simulate(t, 3, func(t *testing.T, w *simWorld) {
+			if !early {
+				w.start()
+			}
+			w.ranks[0].LeaveOut([]int{2})
+			w.ranks[0].Supersede()
+			if early {
+				w.start()
+			}
+			w.kill(0)
+			w.settle()
+			assert.True(t, w.ranks[1].Gone(0))
+			assert.False(t, w.ranks[2].Gone(0))
+			assert.True(t, w.ranks[2].Superseded())
+		})
+	}
+}
+
+func TestNewsReachesRanksThatDoNotWatchItsSource(t *testing.T) {
+	simulate(t, large, func(t *testing.T, w *simWorld) {
+		w.ranks[5].Failed(errors.New("by hand")) // before anyone watches
+		w.start()
+		w.ranks[7].Supersede()
+		w.settle()
+		for _, r := range slices.Delete(slices.Clone(w.ranks), 5, 6) {
+			requireBlames(t, r.failure, backends.ErrAborted, 5)
+			assert.True(t, r.Superseded())
+		}
+	})
+}
+
+func TestAGoodbyeSparesCallsToThoseThatLeftBefore(t *testing.T) {
+	simulate(t, large, func(t *testing.T, w *simWorld) {
+		w.start()
+		for _, r := range slices.Backward(w.ranks[1:]) {
+			calls := r.calls
+			r.Leave()
+			w.settle()
+			defer func() { assert.Equal(t, calls, r.calls, "rank %d was called after it left", r.rank) }()
+		}
+		for rank := 1; rank < large; rank++ {
+			assert.True(t, w.ranks[0].Gone(rank), "rank %d", rank)
+		}
+	})
+}
+
+func TestWhyAConnectionEnded(t *testing.T) {
+	const watchedRank, unwatchedRank = 1, 3
+	stays, leaves, dies := func(*simWorld, int) {}, func(w *simWorld, peer int) { w.ranks[peer].Leave() }, (*simWorld).kill
+	for name, c := range map[string]struct {
+		cause error
+		then  func(w *simWorld, peer int)
+		want  string // empty if the peer's end explains it
+	}{
+		"closed as it left":        {io.EOF, leaves, ""},
+		"reset as it died":         {syscall.ECONNRESET, dies, ""},
+		"refused as it died":       {&session.Unreachable{Rejected: true}, dies, ""},
+		"reset by a firewall":      {syscall.ECONNRESET, stays, "was cut off"},
+		"refused by a firewall":    {&session.Unreachable{Rejected: true}, stays, "cannot reach"},
+		"silent":                   {syscall.ETIMEDOUT, dies, "has not answered"},
+		"called in vain":           {new(session.Unreachable), dies, "cannot reach"},
+		"no descriptor to call it": {&session.Unreachable{Exhausted: true}, leaves, "cannot call"},
+	} {
+		for _, peer := range []int{watchedRank, unwatchedRank} {
+			simulate(t, large, func(t *testing.T, w *simWorld) {
+				w.start()
+				require.Equal(t, peer == watchedRank, w.ranks[0].Watches(peer))
+				c.then(w, peer) // whose news is still on its way
+				if err := w.ranks[0].Explain(peer, c.cause); c.want == "" {
+					assert.NoError(t, err, name)
+				} else {
+					assert.ErrorContains(t, err, c.want, name)
+				}
+				w.settle()
+			})
+		}
+	}
+}
+
+func TestCloseDoesNotWaitLongForAStoppedWatcher(t *testing.T) {
+	simulate(t, 2, func(t *testing.T, w *simWorld) {
+		conn, err := w.ranks[0].Watch(t.Context(), 1)
+		require.NoError(t, err)
+		began := time.Now()
+		w.ranks[1].Close()
+		assert.Less(t, time.Since(began), time.Second) // of virtual time
+		assert.NoError(t, w.ranks[0].hear(1, conn), "the goodbye is there to be read")
+	})
+}
