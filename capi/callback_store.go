@@ -12,6 +12,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"lccl/backends"
 	"lccl/internal/poll"
 	"lccl/store"
 )
@@ -21,17 +22,21 @@ type callbackStore struct {
 	mu sync.RWMutex // held for reading by each running callback
 	// A copy in C's memory, since its context need not be a pointer that Go could hold. Nil once closed.
 	callbacks *C.lccl_store_callbacks
+	// Which of the optional callbacks there are.
+	checks, compares, removes bool
 }
 
 func newCallbackStore(c *C.lccl_store_callbacks) (store.Client, error) {
 	if err := checkStruct(c, "lccl_store_callbacks"); err != nil {
 		return nil, err
 	}
-	if c.set == nil || c.get == nil || c.check == nil || c.add == nil || c.compare_set == nil || c.remove == nil {
+	if c.set == nil || c.get == nil || c.add == nil {
 		return nil, null("one of the store's callbacks")
 	}
 	copied := C.CBytes(unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c)))
-	return &callbackStore{callbacks: (*C.lccl_store_callbacks)(copied)}, nil
+	return &callbackStore{
+		callbacks: (*C.lccl_store_callbacks)(copied), checks: c.check != nil, compares: c.compare_set != nil, removes: c.remove != nil,
+	}, nil
 }
 
 func (s *callbackStore) Close() error {
@@ -117,7 +122,14 @@ func (s *callbackStore) Check(ctx context.Context, keys ...string) (bool, error)
 	for _, key := range keys {
 		var exists C.int
 		_, err := s.call(ctx, "check", key, func(key *C.char, reply *C.lccl_reply) C.int {
-			return C.bridge_store_check(s.callbacks, key, &exists, reply)
+			if s.checks {
+				return C.bridge_store_check(s.callbacks, key, &exists, reply)
+			}
+			code := C.bridge_store_get(s.callbacks, key, reply)
+			if exists = cBool(code != C.LCCL_PENDING); exists == 0 {
+				return C.LCCL_OK
+			}
+			return code
 		})
 		if err != nil || exists == 0 {
 			return false, err
@@ -135,6 +147,9 @@ func (s *callbackStore) Add(ctx context.Context, key string, delta int64) (int64
 }
 
 func (s *callbackStore) CompareAndSet(ctx context.Context, key string, expected, desired []byte) ([]byte, bool, error) {
+	if !s.compares {
+		return nil, false, backends.Faultf(backends.ErrUnsupported, nil, "the store has no compare_set")
+	}
 	if err := checkValueSize(uint64(max(len(expected), len(desired)))); err != nil {
 		return nil, false, err
 	}
@@ -148,6 +163,9 @@ func (s *callbackStore) CompareAndSet(ctx context.Context, key string, expected,
 }
 
 func (s *callbackStore) Delete(ctx context.Context, key string) (bool, error) {
+	if !s.removes {
+		return false, backends.Faultf(backends.ErrUnsupported, nil, "the store has no remove")
+	}
 	var existed C.int
 	_, err := s.call(ctx, "delete", key, func(key *C.char, reply *C.lccl_reply) C.int {
 		return C.bridge_store_remove(s.callbacks, key, &existed, reply)

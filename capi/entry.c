@@ -83,6 +83,18 @@ lccl_status lccl_group_split(lccl_group parent, int color, int key,
   ENTER_GO(lcclgo_group_split(parent, color, key, options, group));
 }
 
+lccl_status lccl_group_subgroup(lccl_group parent, const int *members, size_t num_members,
+                                lccl_store store, const lccl_group_options *options,
+                                lccl_group *group) {
+  ENTER_GO(lcclgo_group_subgroup(parent, OR_NULL(members, num_members), num_members, store, options,
+                                 group));
+}
+
+lccl_status lccl_store_meet(lccl_store store, int rank, int size, const lccl_group_options *options,
+                            char *name) {
+  ENTER_GO(lcclgo_store_meet(store, rank, size, options, name));
+}
+
 lccl_status lccl_group_shrink(lccl_group parent, const int *exclude, size_t num_exclude,
                               const lccl_group_options *options, lccl_group *group) {
   ENTER_GO(lcclgo_group_shrink(parent, OR_NULL(exclude, num_exclude), num_exclude, options, group));

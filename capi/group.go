@@ -4,10 +4,15 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"strconv"
+	"unsafe"
 
+	"lccl/internal/rendezvous"
 	"lccl/processgroup"
+	"lccl/store"
 )
 
 //export lcclgo_group_create
@@ -45,6 +50,48 @@ func lcclgo_group_split(
 	})
 }
 
+//export lcclgo_group_subgroup
+func lcclgo_group_subgroup(
+	handle C.lccl_group, first *C.const_int, n C.size_t, meeting C.lccl_store, options *C.const_group_options, out *C.lccl_group,
+) C.lccl_status {
+	return withGroup(handle, func(parent *processgroup.Group) error {
+		return create(options, out, func(ctx context.Context, o processgroup.Options) (*processgroup.Group, error) {
+			members, err := ints(&first, n, "members")
+			var s store.Store
+			if err == nil && meeting != 0 {
+				s, err = stores.get(uint64(meeting))
+			}
+			if err != nil {
+				return nil, err
+			}
+			return parent.Subgroup(ctx, members, s, o)
+		})
+	})
+}
+
+//export lcclgo_store_meet
+func lcclgo_store_meet(handle C.lccl_store, rank, size C.int, options *C.const_group_options, out *C.char) C.lccl_status {
+	return export(func() error {
+		s, storeErr := stores.get(uint64(handle))
+		o, optionsErr := optionsFrom(options)
+		switch err := cmp.Or(storeErr, optionsErr); {
+		case err != nil:
+			return err
+		case out == nil:
+			return null("name")
+		case o.Timeout < 0:
+			return invalidf("the timeout is negative: %v", o.Timeout)
+		}
+		return interrupterIn(options).run(func(ctx context.Context) error {
+			ctx, cancel := context.WithTimeout(ctx, cmp.Or(o.Timeout, processgroup.DefaultTimeout))
+			defer cancel()
+			name, err := rendezvous.Name(ctx, store.ForMeeting("name/"+strconv.Quote(o.Name)+"/", s), int(rank), int(size))
+			copy(unsafe.Slice((*byte)(unsafe.Pointer(out)), C.LCCL_MEETING_NAME_SIZE), name+"\x00")
+			return asStoreError(err)
+		})
+	})
+}
+
 //export lcclgo_group_shrink
 func lcclgo_group_shrink(
 	handle C.lccl_group, exclude *C.const_int, n C.size_t, options *C.const_group_options, out *C.lccl_group,
@@ -76,12 +123,8 @@ func create(options *C.lccl_group_options, out *C.lccl_group, build builder) err
 		return err
 	}
 	defer done()
-	var stop interrupter
-	if options != nil {
-		stop = interrupter{options.interrupted, &options.interrupted_context}
-	}
 	var g *processgroup.Group
-	err = stop.run(func(ctx context.Context) (err error) {
+	err = interrupterIn(options).run(func(ctx context.Context) (err error) {
 		g, err = build(ctx, o)
 		return err
 	})
@@ -93,6 +136,13 @@ func create(options *C.lccl_group_options, out *C.lccl_group, build builder) err
 		*out = C.lccl_group(groups.add(g))
 	}
 	return err
+}
+
+func interrupterIn(options *C.lccl_group_options) interrupter {
+	if options == nil {
+		return interrupter{}
+	}
+	return interrupter{options.interrupted, &options.interrupted_context}
 }
 
 func optionsFrom(options *C.lccl_group_options) (o processgroup.Options, err error) {

@@ -112,7 +112,8 @@ lccl_status lccl_reply_set(lccl_reply *reply, const void *data, size_t length);
 
 /* A store of the caller's own. Callbacks return LCCL_OK or an error, and run on any
  * thread, several at once. None may wait for a key: for one that is absent,
- * `get` returns LCCL_PENDING, and lccl asks again. */
+ * `get` returns LCCL_PENDING, and lccl asks again. Groups need only `set`, `get`
+ * and `add`. Without `check`, lccl uses `get`; `compare_set` and `remove` may be null. */
 typedef struct lccl_store_callbacks {
   size_t size;
   void *context;
@@ -199,6 +200,14 @@ lccl_status lccl_group_create(lccl_store store, int rank, int size,
 lccl_status lccl_group_create_from_env(const char *url, const lccl_group_options *options,
                                        lccl_group *group);
 
+#define LCCL_MEETING_NAME_SIZE 33
+
+/* Waits for `size` ranks as lccl_group_create does, but connects none. All get the
+ * same `name`, of LCCL_MEETING_NAME_SIZE bytes with its NUL, which no other meeting
+ * has had: a prefix for keys that must not be mistaken for an earlier job's. */
+lccl_status lccl_store_meet(lccl_store store, int rank, int size, const lccl_group_options *options,
+                            char *name);
+
 #define LCCL_NO_COLOR (-1)
 
 /* A collective of `parent`: the ranks that give the same `color` form a new
@@ -206,6 +215,15 @@ lccl_status lccl_group_create_from_env(const char *url, const lccl_group_options
  * that are zero are taken from the parent. */
 lccl_status lccl_group_split(lccl_group parent, int color, int key,
                              const lccl_group_options *options, lccl_group *group);
+
+/* Makes a group of `members`, which are ranks of `parent`, in that order. Only they
+ * call it, with the same name. Options that are zero are taken from the parent.
+ *
+ * Members that share a host need no store, and `parent` may have failed. Others meet
+ * in `store`. If that is 0 on all, they use `parent`, which may fail if they do. */
+lccl_status lccl_group_subgroup(lccl_group parent, const int *members, size_t num_members,
+                                lccl_store store, const lccl_group_options *options,
+                                lccl_group *group);
 
 /* Makes a group of the ranks of `parent` that are left, in their old order. It
  * needs no store. Every survivor calls it, and all get the same group, or an

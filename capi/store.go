@@ -23,7 +23,11 @@ func withTimeout(timeout C.int64_t, call func(context.Context) error) error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
-	if err = call(ctx); err != nil && statusOf(err) == C.LCCL_ERROR_INTERNAL {
+	return asStoreError(call(ctx))
+}
+
+func asStoreError(err error) error {
+	if err != nil && statusOf(err) == C.LCCL_ERROR_INTERNAL {
 		return fmt.Errorf("%w: %w", processgroup.ErrStore, err)
 	}
 	return err
@@ -85,7 +89,7 @@ func lcclgo_store_create_for_meeting(handle C.lccl_store, prefix *C.const_char, 
 	})
 }
 
-// A meetingView lets a caller meet by a protocol of its own, as the Python package does for torch.
+// A meetingView lets a caller meet by a protocol of its own.
 type meetingView struct{ store.Meeting }
 
 // Close does nothing: the store under the view has its own handle.

@@ -62,7 +62,7 @@ type outcome struct {
 //
 // A rank whose ctx ends fails the local ranks that are waiting with it. On a
 // deadline, the error is a [backends.Fault] that names those who did not come.
-func Acquire(ctx context.Context, r Request) (*Lock, error) { return process.acquire(ctx, r) }
+func Acquire(ctx context.Context, r Request) (*Lock, error) { return process().acquire(ctx, r) }
 
 func (g *registry) acquire(ctx context.Context, r Request) (*Lock, error) {
 	local, err := g.localRanks(r.Key, r.Rank)

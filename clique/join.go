@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
-	"time"
 
 	"lccl/backends"
 	"lccl/internal/ranks"
@@ -23,7 +22,7 @@ type RunID uint64
 // the error names the ranks that did not come. To a rank that comes later, it is
 // one that has not come.
 func Join[T any](ctx context.Context, key Key, run RunID, rank int, value T) ([]T, error) {
-	g := process
+	g := process()
 	local, err := g.localRanks(key, rank)
 	if err != nil {
 		return nil, err
@@ -142,10 +141,4 @@ func gaveUp(ctx context.Context, rank int) error {
 		return i.error
 	}
 	return backends.Faultf(backends.ErrAborted, []int{rank}, "rank %d gave up: %v", rank, context.Cause(ctx))
-}
-
-// expired reports whether ctx's deadline has passed, which a socket may notice before ctx does.
-func expired(ctx context.Context) bool {
-	deadline, ok := ctx.Deadline()
-	return ok && !time.Now().Before(deadline)
 }

@@ -17,7 +17,7 @@ func localKey(t *testing.T, size int) Key {
 	for id := range size {
 		members = append(members, Member{id, Self()})
 	}
-	t.Cleanup(func() { require.Empty(t, process.meetings) })
+	t.Cleanup(func() { require.Empty(t, process().meetings) })
 	return mustKey(t, t.Name(), members...)
 }
 
@@ -54,7 +54,7 @@ func TestJoinTypes(t *testing.T) {
 func TestJoinDeadlineNamesTheAbsent(t *testing.T) {
 	key := localKey(t, 4)
 	patient := inBackground(func() ([]int, error) { return Join(within(t, hang), key, 0, 2, 0) })
-	process.awaitCalls(t, 1)
+	process().awaitCalls(t, 1)
 	requireFault(t, errorOf(Join(within(t, brief), key, 0, 0, 0)), backends.ErrTimeout, 1, 3)
 	requireFault(t, errorOf(patient()), backends.ErrTimeout, 1, 3)
 	all(t, 4, func(rank int) ([]int, error) { return Join(within(t, hang), key, 0, rank, 0) })
@@ -64,7 +64,7 @@ func TestJoinCancelled(t *testing.T) {
 	for size := 2; size <= 3; size++ { // the rank that gives up is the last, or is not
 		key := localKey(t, size)
 		patient := inBackground(func() ([]int, error) { return Join(within(t, hang), key, 0, 0, 0) })
-		process.awaitCalls(t, 1)
+		process().awaitCalls(t, 1)
 		ctx, cancel := context.WithCancelCause(t.Context())
 		reason := errors.New("shutting down")
 		cancel(reason)
@@ -83,7 +83,7 @@ func TestJoinRefusesBadCalls(t *testing.T) {
 	assert.ErrorIs(t, errorOf(Join(ctx, mixed, 0, 0, 0)), backends.ErrUnsupported)
 
 	first := inBackground(func() ([]int, error) { return Join(ctx, key, 0, 0, 5) })
-	process.awaitCalls(t, 1)
+	process().awaitCalls(t, 1)
 	assert.ErrorContains(t, errorOf(Join(ctx, key, 0, 0, 6)), "came twice")
 	values, err := Join(ctx, key, 0, 1, 7)
 	require.NoError(t, errors.Join(err, errorOf(first())))

@@ -9,25 +9,17 @@ package clique
 
 import (
 	"cmp"
-	"crypto/rand"
 	"encoding/binary"
 	"fmt"
 	"strings"
 
 	"lccl/backends"
+	"lccl/internal/incarnation"
 	"lccl/internal/ranks"
 )
 
 // Self returns this process's incarnation, which is random and never zero.
-func Self() backends.Incarnation { return process.self }
-
-func randomNonZero() uint64 {
-	var b [8]byte
-	for b == [8]byte{} {
-		_, _ = rand.Read(b[:]) // it never returns an error
-	}
-	return binary.BigEndian.Uint64(b[:])
-}
+func Self() backends.Incarnation { return incarnation.Self() }
 
 // A Member is one rank of a clique.
 type Member struct {

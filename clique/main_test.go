@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -107,7 +108,7 @@ type host struct {
 }
 
 func newHost(t *testing.T) *host {
-	h := &host{newRegistry(backends.Incarnation(randomNonZero())), &counter{Collectives: lccl.New()}}
+	h := &host{newRegistry(backends.Incarnation(rand.Uint64() | 1)), &counter{Collectives: lccl.New()}}
 	t.Cleanup(func() {
 		h.backend.Destroy()
 		require.Zero(t, h.entries(), "something was left in the registry")

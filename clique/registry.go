@@ -7,9 +7,14 @@ import (
 	"sync"
 
 	"lccl/backends"
+	"lccl/internal/incarnation"
 )
 
-var process = newRegistry(backends.Incarnation(randomNonZero()))
+var process = sync.OnceValue(func() *registry {
+	g := newRegistry(Self())
+	incarnation.Watch(g.abort)
+	return g
+})
 
 // A registry is all that one process knows about cliques.
 type registry struct {
@@ -84,12 +89,12 @@ func (c *call) interruptIfLost(dead map[backends.Incarnation]bool) {
 
 // Abort declares that some processes have died. It fails every clique with a
 // member in one of them, whether held, cached or still being acquired, and
-// refuses their keys from then on. The error is a [backends.Fault] of class
+// refuses their keys from then on. It fails such process groups too. The error is a [backends.Fault] of class
 // [backends.ErrPeerLost] that names the dead by their ranks in that clique.
 //
 // It cannot be undone, so it is not for a rank that has merely left or is slow.
 // [Self] is the exception: its cliques fail, but new ones can be acquired.
-func Abort(incarnations ...backends.Incarnation) { process.abort(incarnations...) }
+func Abort(incarnations ...backends.Incarnation) { incarnation.Declare(incarnations...) }
 
 func (g *registry) abort(incarnations ...backends.Incarnation) {
 	dead := make(map[backends.Incarnation]bool, len(incarnations))

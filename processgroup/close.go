@@ -93,7 +93,7 @@ func (g *Group) close(ctx context.Context, alive func()) (err error) {
 		_ = g.fail(cause)
 		g.drain()
 		g.unregister()
-		releaseErr := errors.Join(g.closeDevices(), g.hold.Close())
+		releaseErr := errors.Join(g.closeDevices(), g.leaveClique())
 		err = cmp.Or(g.unseenFailure(flushErr), releaseErr)
 		if ctx.Err() != nil && err != nil {
 			err = withCause(ctx, err)

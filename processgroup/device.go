@@ -77,7 +77,7 @@ func (g *Group) onDevice(ordinal int) (*Group, error) {
 func (g *Group) adoptDevice(ordinal int, label string, comm backends.DeviceCommunicator) *Group {
 	d := &Group{
 		name: g.name + ":" + label, rank: g.rank, size: g.size, globalRanks: g.globalRanks,
-		traced: g.traced, traceDirectory: g.traceDirectory, hold: g.hold, comm: comm,
+		traced: g.traced, traceDirectory: g.traceDirectory, roster: g.roster, comm: comm,
 		device: &device{parent: g, ordinal: ordinal, label: label, comm: comm, watched: map[watchKey][]*task{}},
 	}
 	d.changed.L, d.recorder.clock = &d.mu, g.recorder.clock

@@ -80,10 +80,8 @@ func (g *Group) dumpFailure() {
 }
 
 func (g *Group) dump() trace.Dump {
-	key := g.hold.Key()
 	host, _ := os.Hostname() // a dump is of use without it
-	// The siblings of a split have one tag.
-	identity := fmt.Append(nil, key.Tag(), key.Members()[0])
+	identity := []byte(g.roster.name)
 	if g.device != nil {
 		identity = append(identity, g.device.label...)
 	}

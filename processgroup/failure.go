@@ -6,7 +6,7 @@ import (
 	"runtime/debug"
 
 	"lccl/backends"
-	"lccl/clique"
+	"lccl/internal/incarnation"
 )
 
 // Err returns the failure that has ended the group, or nil.
@@ -66,9 +66,8 @@ func (g *Group) fail(cause error) error {
 	g.mu.Unlock()
 
 	if fault, ok := errors.AsType[*backends.Fault](cause); first && ok && g.device == nil && errors.Is(cause, backends.ErrDied) {
-		members := g.hold.Key().Members()
 		for _, r := range fault.Ranks {
-			clique.Abort(members[r].Incarnation)
+			incarnation.Declare(g.roster.processes[r])
 		}
 	}
 	if !errors.Is(cause, backends.ErrClosed) {

@@ -17,7 +17,6 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl"
-	"lccl/clique"
 	"lccl/internal/clock"
 	"lccl/internal/fastpath"
 )
@@ -66,7 +65,8 @@ type Group struct {
 	device    *device    // nil unless this is the part of a group that serves a GPU
 	attaching sync.Mutex // held while a device is added, or they are closed
 
-	hold          *clique.Lock
+	roster        roster
+	subgroups     subgroups
 	comm          backends.Communicator
 	fastPath      fastpath.Path
 	fastPathLimit int // 0 if there is no fast path

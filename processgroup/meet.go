@@ -9,8 +9,9 @@ import (
 	"strconv"
 
 	"lccl/backends"
-	"lccl/clique"
 	"lccl/internal/fastpath"
+	"lccl/internal/incarnation"
+	"lccl/internal/rendezvous"
 	"lccl/store"
 )
 
@@ -74,24 +75,31 @@ func (g *Group) join(ctx context.Context, s store.Store) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, g.Timeout())
 	defer cancel()
-	s = store.ForMeeting("lccl/"+strconv.Quote(g.name)+"/", s)
-	incarnations, id, err := g.meet(ctx, s)
+	comm, met, err := g.meet(ctx, backends.Config{Store: store.ForMeeting("lccl/"+strconv.Quote(g.name)+"/", s), Getenv: g.getenv})
 	if err != nil {
 		return storeError(err)
 	}
-	members := make([]clique.Member, g.size)
-	for r, incarnation := range incarnations {
-		members[r] = clique.Member{ID: r, Incarnation: incarnation}
-	}
 	// The id is a secret; its digest is as unique.
-	key, err := clique.NewKey(fmt.Sprintf("%.12x", sha256.Sum256(id)), members...)
-	if err != nil {
-		return err
+	g.adopt(comm, roster{name: digestOf(met.ID), processes: met.Incarnations})
+	return nil
+}
+
+func (g *Group) meet(ctx context.Context, config backends.Config) (backends.Communicator, backends.Clique, error) {
+	caller := rendezvous.Caller{
+		Rank: g.rank, Size: g.size, Incarnation: incarnation.Self(), Members: g.globalRanks, NewID: g.backend.NewUniqueID,
 	}
-	return g.acquire(ctx, clique.Request{
-		Key: key, Config: backends.Config{Store: s},
-		ID: func(context.Context) (backends.UniqueID, error) { return id, nil },
-	})
+	if backend, ok := g.backend.(rendezvous.Backend); ok {
+		return backend.Meet(ctx, caller, config)
+	}
+	met, _, err := rendezvous.Meet(ctx, config.Store, caller, rendezvous.Exchange[any, any]{})
+	if err != nil {
+		return nil, met, err
+	}
+	made, err := g.backend.NewCommunicators(ctx, met, []backends.LocalRank{{Rank: g.rank, Config: config}})
+	if err != nil {
+		return nil, met, err
+	}
+	return made[0], met, nil
 }
 
 // ErrStore is the class of a failure of the store in which a group meets.
@@ -105,17 +113,33 @@ func storeError(err error) error {
 	return fmt.Errorf("%w: %w", ErrStore, err)
 }
 
-func (g *Group) acquire(ctx context.Context, r clique.Request) error {
-	r.Collectives, r.Rank, r.Config.Getenv = g.backend, g.rank, g.getenv
-	hold, err := clique.Acquire(ctx, r)
-	if err == nil {
-		g.adopt(hold)
-	}
-	return err
+// A roster says which group this is, and where its ranks live.
+type roster struct {
+	// name is the same on all the group's ranks, and in no other group.
+	name      string
+	processes []backends.Incarnation
+	// unwatch stops the news of deaths that other groups have seen.
+	unwatch func()
 }
 
-func (g *Group) adopt(hold *clique.Lock) {
-	g.hold, g.comm = hold, hold.Communicator()
+func digestOf(data []byte) string { return fmt.Sprintf("%.12x", sha256.Sum256(data)) }
+
+// child returns the roster of a group of r's oldRanks. Name tells it from their others.
+func (r roster) child(name string, oldRanks []int) roster {
+	child := roster{name: digestOf(fmt.Appendf(nil, "%s %q %v", r.name, name, oldRanks))}
+	for _, old := range oldRanks {
+		child.processes = append(child.processes, r.processes[old])
+	}
+	return child
+}
+
+func (g *Group) adopt(comm backends.Communicator, r roster) {
+	g.comm, g.roster, g.subgroups.made = comm, r, map[string]int{}
+	g.roster.unwatch = incarnation.Watch(func(dead ...backends.Incarnation) {
+		if loss := incarnation.Loss(r.processes, dead); loss != nil {
+			comm.Abort(loss)
+		}
+	})
 	if provider, ok := g.comm.(fastpath.Provider); ok {
 		g.fastPath = provider.FastPath()
 		g.fastPathLimit = g.fastPath.Limit()
@@ -125,12 +149,9 @@ func (g *Group) adopt(hold *clique.Lock) {
 	}
 }
 
-// meet finds the group's other ranks in s. If some do not come, the error says
-// which job this rank belongs to, as they may be waiting under another name.
-func (g *Group) meet(ctx context.Context, s store.Store) ([]backends.Incarnation, backends.UniqueID, error) {
-	incarnations, id, err := clique.Meet(ctx, s, g.backend, g.rank, g.size, g.globalRanks...)
-	if meeting, ok := s.(store.Meeting); ok && errors.Is(err, backends.ErrTimeout) {
-		err = meeting.Explain(err)
-	}
-	return incarnations, id, err
+func (g *Group) leaveClique() error {
+	g.roster.unwatch()
+	g.subgroups.sending.Lock()
+	defer g.subgroups.sending.Unlock()
+	return g.comm.Close()
 }

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"slices"
+
+	"lccl/backends"
 )
 
 // Shrink returns a group of the ranks that are left, in their old order. It
@@ -39,14 +41,19 @@ func (g *Group) shrink(ctx context.Context, o Options, exclude []int) (*Group, e
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)
 	}
-	hold, oldRanks, err := g.hold.Shrink(ctx, exclude, cmp.Or(o.Timeout, g.Timeout()))
+	shrinker, ok := g.comm.(backends.Shrinker)
+	if !ok {
+		return nil, backends.Faultf(backends.ErrUnsupported, nil, "the backend cannot shrink a group")
+	}
+	shrunk, err := shrinker.Shrink(ctx, exclude, cmp.Or(o.Timeout, g.Timeout()))
 	_ = g.Err() // so that g's queue ends, and its failure is recorded, even if nothing has met it yet
 	if err != nil {
 		return nil, err
 	}
+	oldRanks := shrunk.Members
 	o.Name, o.Getenv = cmp.Or(o.Name, g.name), nil
 	child, _ := newGroup(slices.Index(oldRanks, g.rank), len(oldRanks), g.bequeath(o, oldRanks)) // all were checked
-	child.adopt(hold)
+	child.adopt(shrunk.Communicator, g.roster.child(shrunk.Name, oldRanks))
 	g.bequeathDevice(child, oldRanks)
 	return child, nil
 }

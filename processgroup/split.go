@@ -10,7 +10,6 @@ import (
 	"unsafe"
 
 	"lccl/backends"
-	"lccl/clique"
 	"lccl/internal/digest"
 )
 
@@ -69,7 +68,7 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 		ctx, stop := g.whileHealthy(ctx)
 		defer stop()
 		if color == NoColor {
-			err = g.hold.Abstain(ctx)
+			_, err = g.backend.SplitCommunicators(ctx, []backends.Split{{Parent: g.comm, Color: NoColor}})
 		} else {
 			child, err = g.splitOff(ctx, membersOf(choices, color), exchange.Seq, options)
 		}
@@ -144,21 +143,16 @@ func (g *Group) splitOff(ctx context.Context, oldRanks []int, seq uint64, o Opti
 		return nil, backends.Faultf(backends.ErrMismatch, []int{g.rank},
 			"rank %d gave %d global ranks, but %d ranks chose its color", g.rank, n, len(oldRanks))
 	}
-	parent := g.hold.Key()
-	all := parent.Members()
-	members := make([]clique.Member, len(oldRanks))
-	for i, r := range oldRanks {
-		members[i] = all[r]
-	}
-	key, err := clique.NewKey(fmt.Sprintf("%s/%d", parent.Tag(), seq), members...)
-	if err != nil {
-		return nil, err
-	}
-
 	o.Name = cmp.Or(o.Name, fmt.Sprintf("%s/%d.%d", g.name, seq, oldRanks[0]))
 	child, err := newGroup(slices.Index(oldRanks, g.rank), len(oldRanks), g.bequeath(o, oldRanks))
 	if err != nil {
 		return nil, err
 	}
-	return child, child.acquire(ctx, clique.Request{Key: key, Parent: g.hold})
+	split := backends.Split{Parent: g.comm, Color: oldRanks[0], Key: child.rank, Config: backends.Config{Getenv: child.getenv}}
+	made, err := g.backend.SplitCommunicators(ctx, []backends.Split{split})
+	if err != nil {
+		return nil, err
+	}
+	child.adopt(made[0], g.roster.child(fmt.Sprint("split ", seq), oldRanks))
+	return child, nil
 }

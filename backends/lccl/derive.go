@@ -10,6 +10,7 @@ import (
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/bootstrap"
+	"lccl/backends/lccl/internal/settings"
 	"lccl/internal/tags"
 )
 
@@ -116,6 +117,27 @@ func (c *communicator) Subgroup(ctx context.Context, name string, members []int)
 	default:
 		return nil, inParentsTerms(err, members)
 	}
+}
+
+// LocalSubgroup is Subgroup for members that share a host. It sends nothing, so c may have failed or been closed,
+// and errors are in the new clique's terms. It returns nil if the members are on several hosts, or if
+// getenv has changed a setting that decides how ranks are connected.
+func (c *communicator) LocalSubgroup(
+	ctx context.Context, name string, members []int, getenv func(string) string,
+) (backends.Communicator, error) {
+	s, err := settings.Read(getenv)
+	b := c.childOf("subgroup", fmt.Appendf(nil, "%q %v", name, members), members)
+	defer b.Discard()
+	if old := c.settings; err != nil || len(b.Placement.Hosts) > 1 ||
+		s.Transport != old.Transport || s.HostID != old.HostID || s.Passphrase != old.Passphrase {
+		return nil, err
+	}
+	b.Settings = s
+	child, err := connectChild(ctx, b, nil)
+	if err != nil {
+		return nil, err
+	}
+	return child, nil
 }
 
 // spread is an all-gather in place among members, by messages up and down a binomial tree.

@@ -3,13 +3,18 @@ package lccl
 import (
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
 	"slices"
 	"sync"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/bootstrap"
 	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/tuning"
+	"lccl/internal/rendezvous"
+	"lccl/store"
 )
 
 // New returns an instance of the engine.
@@ -47,23 +52,37 @@ func (e *engine) NewCommunicators(
 		seen[r.Rank] = true
 	}
 	return e.together(ctx, len(ranks), func(ctx context.Context, i int) (*communicator, error) {
-		return e.meet(ctx, clique, ranks[i])
+		rank, config := ranks[i].Rank, ranks[i].Config
+		if config.Store != nil {
+			config.Store = store.WithPrefix(fmt.Sprintf("engine/%.12x/", sha256.Sum256(clique.ID)), config.Store)
+		}
+		caller := rendezvous.Caller{Rank: rank, Size: len(clique.Incarnations), Incarnation: clique.Incarnations[rank], ID: clique.ID}
+		return e.meet(ctx, clique, caller, config)
 	})
 }
 
-// meet makes one rank's communicator, and returns when all ranks have theirs.
-func (e *engine) meet(ctx context.Context, clique backends.Clique, local backends.LocalRank) (*communicator, error) {
-	s, invalid := settings.Read(local.Config.Getenv)
-	b := bootstrap.New(e.tuning, clique, local.Rank, s)
+// Meet implements [rendezvous.Backend].
+func (e *engine) Meet(ctx context.Context, caller rendezvous.Caller, config backends.Config) (
+	backends.Communicator, backends.Clique, error,
+) {
+	made, err := e.together(ctx, 1, func(ctx context.Context, _ int) (*communicator, error) {
+		return e.meet(ctx, backends.Clique{}, caller, config)
+	})
+	if err != nil {
+		return nil, backends.Clique{}, err
+	}
+	return made[0], made[0].(*communicator).clique, nil
+}
+
+// meet makes one rank's communicator, and returns when all ranks have theirs. The clique is empty if it has no id yet.
+func (e *engine) meet(ctx context.Context, clique backends.Clique, caller rendezvous.Caller, config backends.Config) (*communicator, error) {
+	s, invalid := settings.Read(config.Getenv)
+	b := bootstrap.New(e.tuning, clique, caller.Rank, s)
 	defer b.Discard()
-	if err := b.Meet(ctx, local.Config.Store, invalid); err != nil {
+	if err := b.Meet(ctx, config.Store, caller, invalid); err != nil {
 		return nil, err
 	}
-	c, err := connect(ctx, b)
-	if err == nil {
-		b.Tidy(ctx)
-	}
-	return c, err
+	return connect(ctx, b)
 }
 
 func (e *engine) SplitCommunicators(ctx context.Context, splits []backends.Split) ([]backends.Communicator, error) {
@@ -78,7 +97,7 @@ func (e *engine) SplitCommunicators(ctx context.Context, splits []backends.Split
 	})
 }
 
-// together makes n communicators at once, as they wait for each other: all, or none.
+// together makes n communicators, all or none, unless the engine has been destroyed.
 func (e *engine) together(
 	ctx context.Context, n int, build func(ctx context.Context, i int) (*communicator, error),
 ) ([]backends.Communicator, error) {
@@ -88,36 +107,13 @@ func (e *engine) together(
 	if destroyed {
 		return nil, backends.Faultf(backends.ErrClosed, nil, "the backend has been destroyed")
 	}
-
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	comms := make([]backends.Communicator, n)
-	var (
-		builders sync.WaitGroup
-		first    sync.Once
-		failure  error
-	)
-	for i := range comms {
-		builders.Go(func() {
-			if c, err := build(ctx, i); err != nil {
-				first.Do(func() { failure = err })
-				cancel()
-			} else if c != nil {
-				comms[i] = c
-			}
-		})
-	}
-	builders.Wait()
-	if failure == nil {
-		return comms, nil
-	}
-	for _, c := range comms {
-		if c != nil {
-			c.Abort(failure)
-			_ = c.Close() // ours never fails
+	return connecting.AllOrNone(ctx, n, func(ctx context.Context, i int) (backends.Communicator, error) {
+		c, err := build(ctx, i)
+		if c == nil { // which must not go into an interface
+			return nil, err
 		}
-	}
-	return nil, failure
+		return c, err
+	})
 }
 
 func (e *engine) OnDestroy(f func()) {

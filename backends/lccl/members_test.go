@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
-	"fmt"
 	"io"
 	"net"
 	"os"
@@ -17,7 +16,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/auth"
 	"lccl/store"
 )
 
@@ -102,18 +100,6 @@ func TestSettingsMustBeAlike(t *testing.T) {
 			assert.Regexp(t, "rank 1 has .*"+name, err)
 		}
 	}
-}
-
-func TestAnotherReleaseIsNamed(t *testing.T) {
-	ctx, cancel := context.WithTimeout(t.Context(), patienceOfTests)
-	defer cancel()
-	meeting, clique := store.NewMemory(), backends.Clique{ID: make([]byte, idSize), Incarnations: []backends.Incarnation{1, 2}}
-	// This is what rank 1 writes in the first release, which has no number in it.
-	key := fmt.Sprintf("engine1/%.12x/identity/branch/1", auth.NewSecret(clique.ID, "").Derive("keys"))
-	require.NoError(t, meeting.Set(ctx, key, []byte(`{"1":{"Machine":"m","Host":"h","Transport":"auto","TLS":false}}`)))
-	_, err := New().NewCommunicators(ctx, clique, []backends.LocalRank{{Config: backends.Config{Store: meeting, Getenv: environment(0, nil)}}})
-	assert.ErrorIs(t, err, backends.ErrMismatch)
-	assert.ErrorContains(t, err, "rank 1 runs another release of lccl")
 }
 
 func TestInvalidSettings(t *testing.T) {

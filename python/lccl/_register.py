@@ -78,9 +78,12 @@ def _create_backend(group: _DistributedBackendOptions, options: object) -> Backe
     if isinstance(options, _C.Backend):
         return options  # lccl.shrink has made it.
 
-    ranks = group.global_ranks_in_group
+    ranks, members = group.global_ranks_in_group, []
     world = backend_in(dist.group.WORLD) if ranks and dist.group.WORLD else None
     if world is not None:
+        # A caller of torch's internals may give ranks of some other job.
+        if len(ranks) == group.group_size and ranks[group.group_rank] == world.rank():
+            members = ranks
         # Errors and traces keep to the ranks that the job started with, through any shrink.
         originals = world._global_ranks()
         ranks = [originals[rank] for rank in ranks]
@@ -92,6 +95,7 @@ def _create_backend(group: _DistributedBackendOptions, options: object) -> Backe
         group.group_id,
         ranks,
         world,
+        members,
         later=getattr(group, "enable_reconfigure", False),
     )
 

@@ -160,11 +160,28 @@ class PythonStore(dist.Store):
     def check(self, keys):
         return self.inner.check(keys)
 
-    def compare_set(self, key, expected, desired):
-        return self.inner.compare_set(key, expected, desired)
 
-    def deleteKey(self, key):  # noqa: N802 (the name that torch looks for)
-        return self.inner.delete_key(key)
+class FourCallStore(dist.Store):
+    """A store that has only set, get, add and wait, and gives up as torch's EtcdStore does."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = PythonStore().inner
+
+    def set(self, key, value):
+        self.inner.set(key, value)
+
+    def get(self, key):
+        return self.inner.get(key)
+
+    def add(self, key, delta):
+        return self.inner.add(key, delta)
+
+    def wait(self, keys, override_timeout=None):
+        try:
+            self.inner.wait(keys, override_timeout or self.inner.timeout)
+        except dist.DistStoreError:
+            raise LookupError("the keys did not come") from None
 
 
 def sum_among_threads(store, stagger=0):
@@ -181,24 +198,48 @@ def sum_among_threads(store, stagger=0):
         assert_same(list(pool.map(rank_main, range(3))), [total(5, 3)] * 3)
 
 
-@pytest.mark.parametrize("make_store", [dist.HashStore, PythonStore])
+@pytest.mark.parametrize("make_store", [dist.HashStore, PythonStore, FourCallStore])
 @on_ranks(1, init=False)
 def test_ranks_that_are_threads(job, make_store):
-    sum_among_threads(make_store())
+    store = make_store()
+    sum_among_threads(store)
+    sum_among_threads(store)  # Among the keys that the first has left.
+    with pytest.raises(dist.DistStoreError, match="rank 1 did not come"):
+        dist.init_process_group(
+            "lccl", store=store, rank=0, world_size=2, timeout=timedelta(seconds=0.3)
+        )
+
+
+@on_ranks(3, init=False)
+def test_new_group_on_one_host_needs_no_store(job):
+    store = job.tcp_store()
+    job.init(store=store)
+    for members in [[0, 2], [0, 1, 2], [0, 2]]:
+        dist.barrier()
+        before = store.num_keys()
+        dist.barrier()
+        group = dist.new_group(members)
+        if job.rank in members:
+            assert_members(group, members)
+        dist.barrier()
+        # A rank that waits for over a second notes whom it is waiting for.
+        assert store.num_keys() <= before + 1
+
+
+@on_ranks(3, over=["shm", "tcp"])
+def test_a_new_group_that_times_out_leaves_the_default_one_usable(job):
+    if job.rank == 0:
+        with pytest.raises(dist.DistStoreError, match="rank 1"):
+            dist.new_group([0, 1], timeout=timedelta(seconds=0.5))
+    assert_usable()
 
 
 @on_ranks(1, init=False)
 def test_a_store_with_slow_reads(job):
     class Slow(PythonStore):
-        """Gives a key time to be deleted between being seen and being read."""
-
         def get(self, key):
             time.sleep(0.4)
             return super().get(key)
-
-        def compare_set(self, key, expected, desired):
-            time.sleep(0.4 if expected == desired else 0)
-            return super().compare_set(key, expected, desired)
 
     with takes():
         sum_among_threads(Slow(), stagger=0.6)
@@ -210,7 +251,7 @@ def test_a_failing_store_gives_its_reason(job):
         def fail(self, *_):
             raise OSError("the disk is on fire")
 
-        set = add = compare_set = check = fail
+        set = add = check = fail
 
     store = Broken()
     with pytest.raises(dist.DistStoreError, match="the disk is on fire"):

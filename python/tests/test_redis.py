@@ -273,7 +273,7 @@ def test_certificates_named_after_loading_are_trusted(tmp_path: Path) -> None:
 def test_keys_of_earlier_jobs_confuse_nobody(url):
     def give_up_on_rank_1(job):
         if job.rank != 1:
-            with pytest.raises(dist.DistStoreError, match="rank 0" if job.rank else "rank 1"):
+            with pytest.raises(dist.DistStoreError, match="rank 1 did not come"):
                 join(job, url, 1)
 
     def run(job):

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"lccl/backends"
@@ -29,4 +30,39 @@ func GivenUp(ctx context.Context, late []int, who string) error {
 		return backends.Faultf(backends.ErrTimeout, late, "while connecting, waited for %s", who)
 	}
 	return fmt.Errorf("while connecting, waiting for %s: %w", who, context.Cause(ctx))
+}
+
+// AllOrNone makes n communicators at once, as they may wait for each other. If one build fails, it
+// cancels the others, and closes all that they return, with an error or not. A build may return nil.
+func AllOrNone(
+	ctx context.Context, n int, build func(ctx context.Context, i int) (backends.Communicator, error),
+) ([]backends.Communicator, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	made := make([]backends.Communicator, n)
+	var (
+		builders sync.WaitGroup
+		first    sync.Once
+		failure  error
+	)
+	for i := range made {
+		builders.Go(func() {
+			var err error
+			if made[i], err = build(ctx, i); err != nil {
+				first.Do(func() { failure = err })
+				cancel()
+			}
+		})
+	}
+	builders.Wait()
+	if failure == nil {
+		return made, nil
+	}
+	for _, c := range made {
+		if c != nil {
+			c.Abort(failure)
+			_ = c.Close() // the failure matters more
+		}
+	}
+	return nil, failure
 }

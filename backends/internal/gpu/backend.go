@@ -3,9 +3,9 @@ package gpu
 import (
 	"context"
 	"os"
-	"sync"
 
 	"lccl/backends"
+	"lccl/backends/internal/connecting"
 	"lccl/internal/cuda"
 	"lccl/internal/setting"
 )
@@ -83,7 +83,9 @@ func (b *backend) NewCommunicators(
 	if err != nil {
 		return nil, err
 	}
-	return takeOver(hosts, func(i int) (*communicator, error) { return b.attach(hosts[i], "", ranks[i].Config) })
+	return takeOver(ctx, hosts, func(_ context.Context, i int) (*communicator, error) {
+		return b.attach(hosts[i], "", ranks[i].Config)
+	})
 }
 
 func (b *backend) SplitCommunicators(ctx context.Context, splits []backends.Split) ([]backends.Communicator, error) {
@@ -99,7 +101,7 @@ func (b *backend) SplitCommunicators(ctx context.Context, splits []backends.Spli
 	if err != nil {
 		return nil, err
 	}
-	return takeOver(hosts, func(i int) (*communicator, error) {
+	return takeOver(ctx, hosts, func(ctx context.Context, i int) (*communicator, error) {
 		parent := splits[i].Parent.(*communicator)
 		config := parent.config
 		config.MaxChannels = splits[i].Config.MaxChannels
@@ -107,33 +109,16 @@ func (b *backend) SplitCommunicators(ctx context.Context, splits []backends.Spli
 	})
 }
 
-// takeOver makes a communicator that owns each host, at once, as they may wait for each other: all, or none.
-func takeOver(hosts []backends.Communicator, build func(i int) (*communicator, error)) ([]backends.Communicator, error) {
-	made := make([]backends.Communicator, len(hosts))
-	var (
-		builders sync.WaitGroup
-		first    sync.Once
-		failure  error
-	)
-	for i := range hosts {
-		builders.Go(func() {
-			made[i] = hosts[i]
-			if c, err := build(i); err != nil {
-				first.Do(func() { failure = err })
-			} else if c != nil {
-				c.ownsHost, made[i] = true, c
-			}
-		})
-	}
-	builders.Wait()
-	if failure == nil {
-		return made, nil
-	}
-	for _, c := range made {
-		if c != nil {
-			c.Abort(failure)
-			_ = c.Close() // the failure matters more
+// takeOver makes a communicator that owns each host: all, or none.
+func takeOver(
+	ctx context.Context, hosts []backends.Communicator, build func(ctx context.Context, i int) (*communicator, error),
+) ([]backends.Communicator, error) {
+	return connecting.AllOrNone(ctx, len(hosts), func(ctx context.Context, i int) (backends.Communicator, error) {
+		c, err := build(ctx, i)
+		if c == nil {
+			return hosts[i], err
 		}
-	}
-	return nil, failure
+		c.ownsHost = true
+		return c, err
+	})
 }

@@ -80,7 +80,7 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 	if err != nil {
 		return shrunk, err
 	}
-	made, err := takeOver([]backends.Communicator{shrunk.Communicator}, func(int) (*communicator, error) {
+	made, err := takeOver(ctx, []backends.Communicator{shrunk.Communicator}, func(context.Context, int) (*communicator, error) {
 		return c.shrunk(shrunk.Communicator, shrunk.Members)
 	})
 	if err != nil {

@@ -172,6 +172,15 @@ void collectives_in_callbacks(void) {
 void splitting(void) {
   lccl_group parent = join(NULL), child = 1;
   int r = my_rank();
+  FAILS(lccl_group_subgroup(parent, NULL, 0, 0, NULL, &child), LCCL_ERROR_INVALID, "members");
+  if (r != 0) {
+    int pair[2];
+    OK(lccl_group_subgroup(parent, (int[]){2, 1}, 2, 0, NULL, &child));
+    OK(lccl_all_gather(child, &r, pair, 1, LCCL_INT32, NULL));
+    HOLDS(pair, 2, 1);
+    OK(lccl_group_destroy(child));
+  }
+  child = 1;
   OK(lccl_group_split(parent, r == 1 ? LCCL_NO_COLOR : 4, -r, NULL, &child));
   OK(lccl_group_destroy(parent));
   CHECK((child == 0) == (r == 1));

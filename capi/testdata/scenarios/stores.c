@@ -75,7 +75,39 @@ static int releases;
 
 static void count_release(void *context) { (void)context, releases++; }
 
+struct attendee {
+  lccl_store store;
+  char name[LCCL_MEETING_NAME_SIZE];
+};
+
+static void *attend_as_rank_1(void *context) {
+  struct attendee *a = context;
+  OK(lccl_store_meet(a->store, 1, 2, NULL, a->name));
+  return NULL;
+}
+
+static void meet_with_the_fewest_callbacks(void) {
+  struct attendee other;
+  char names[2][LCCL_MEETING_NAME_SIZE];
+  int existed;
+  lccl_store_callbacks table = new_table();
+  table.check = NULL, table.compare_set = NULL, table.remove = NULL;
+  OK(lccl_store_create(&table, &other.store));
+  for (int i = 0; i < 2; i++) {
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, attend_as_rank_1, &other));
+    OK(lccl_store_meet(other.store, 0, 2, NULL, names[i]));
+    CHECK(!pthread_join(thread, NULL));
+    CHECK(strlen(names[i]) == LCCL_MEETING_NAME_SIZE - 1 && !strcmp(names[i], other.name));
+  }
+  CHECK(strcmp(names[0], names[1]));
+  FAILS(lccl_store_meet(other.store, 0, 2, NULL, NULL), LCCL_ERROR_INVALID, "name is null");
+  FAILS(lccl_store_delete(other.store, "k", HANG_MS, &existed), LCCL_ERROR_UNSUPPORTED, "remove");
+  OK(lccl_store_close(other.store));
+}
+
 void every_store(void) {
+  meet_with_the_fewest_callbacks();
   lccl_store s;
   OK(lccl_store_create_in_memory(&s));
   append_equal_values(s);

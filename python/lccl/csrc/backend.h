@@ -353,6 +353,8 @@ class Backend final : public c10d::Backend {
     }
   }
 
+  lccl_group handle() const { return group_.handle(); }
+
   // Claimed only so that dist.shrink_group gets as far as the advice below.
   bool supportsShrinking() const override { return true; }
 

@@ -29,14 +29,11 @@ class CoreStore final : public c10d::Store {
 
   struct Connection {
     ~Connection() {
-      for (lccl_store store : {handle, viewed}) {
-        if (store != 0) {
-          lccl_store_close(store);
-        }
+      if (handle != 0) {
+        lccl_store_close(handle);
       }
     }
     lccl_store handle = 0;
-    lccl_store viewed = 0;  // The store under `handle`, if that is a view.
   };
 
   // All that a call to lccl can answer.
@@ -56,16 +53,11 @@ class CoreStore final : public c10d::Store {
   using Call = std::function<lccl_status(lccl_store &store, int64_t timeoutMs, Answer &answer)>;
 
  public:
-  // With `meeting`, it is the part of the store in which this job's ranks find each other.
-  CoreStore(const std::string &url, milliseconds timeout, bool meeting)
-      : c10d::Store(timeout), fromUrl_(true) {
+  CoreStore(const std::string &url, milliseconds timeout) : c10d::Store(timeout), fromUrl_(true) {
     requireCStrings({url});
     perform(timeout_, [url](lccl_store &store, int64_t limit, Answer &) {
       return lccl_store_open(url.c_str(), 0, limit, &store);
     });
-    if (meeting) {
-      connection_->viewed = std::exchange(connection_->handle, viewForMeeting(""));
-    }
   }
 
   // A collective. A rank that dies meanwhile may fail it on only some of the others. So that all

@@ -58,7 +58,7 @@ lccl_group createGroup(const GroupSpec &spec, lccl_status late, const Create &cr
   lccl_group group = 0;
   lccl_status status = create(&options, &group);
   if (vigil.raised) {
-    if (status == LCCL_OK) {
+    if (group != 0) {
       lccl_group_destroy(group);
     }
     std::rethrow_exception(vigil.raised);
@@ -67,14 +67,38 @@ lccl_group createGroup(const GroupSpec &spec, lccl_status late, const Create &cr
   return group;
 }
 
+// The group whose ranks a new one's are, if there is one, and which they are.
+struct Parent {
+  lccl_group group = 0;
+  std::vector<int> members;
+};
+
 inline lccl_group meetInStore(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                              const GroupSpec &spec, const std::function<void()> &watch = {}) {
+                              const GroupSpec &spec, const Parent &parent = {},
+                              const std::function<void()> &watch = {}) {
   WithoutGil released;
   LentStore lent(std::move(store));
   auto create = [&](const lccl_group_options *options, lccl_group *made) {
+    if (parent.group != 0) {
+      return lccl_group_subgroup(parent.group, parent.members.data(), parent.members.size(),
+                                 lent.handle(), options, made);
+    }
     return lccl_group_create(lent.handle(), rank, size, options, made);
   };
   return createGroup(spec, LCCL_ERROR_STORE, create, watch);
+}
+
+// Returns a name that these ranks share with no others, earlier jobs' included.
+inline std::string meetForName(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                               milliseconds timeout) {
+  WithoutGil released;
+  LentStore lent(std::move(store));
+  char name[LCCL_MEETING_NAME_SIZE];
+  createGroup({"torch", timeout, {}}, LCCL_ERROR_STORE,
+              [&](const lccl_group_options *options, lccl_group *) {
+                return lccl_store_meet(lent.handle(), rank, size, options, name);
+              });
+  return name;
 }
 
 }  // namespace lccl

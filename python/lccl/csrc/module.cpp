@@ -21,18 +21,19 @@ namespace lccl {
 namespace {
 
 // With `later`, the ranks meet only when they reconfigure. If the default group is given as
-// `world`, a member that it has lost is not waited for.
+// `world`, with the `members` that these are of it, one that it has lost is not waited for.
 c10::intrusive_ptr<Backend> createBackend(const Backend::StorePtr &store, int rank, int size,
                                           milliseconds timeout, std::string name,
                                           std::vector<int> globalRanks, const Backend *world,
-                                          bool later) {
+                                          std::vector<int> members, bool later) {
   GroupSpec spec{std::move(name), timeout, std::move(globalRanks)};
   auto watch = [&] {
     if (world != nullptr) {
       world->requireAlive(spec.globalRanks);
     }
   };
-  lccl_group group = later ? 0 : meetInStore(store, rank, size, spec, watch);
+  Parent parent{members.empty() || world == nullptr ? 0 : world->handle(), std::move(members)};
+  lccl_group group = later ? 0 : meetInStore(store, rank, size, spec, parent, watch);
   return c10::make_intrusive<Backend>(group, rank, size, spec, store);
 }
 
@@ -69,13 +70,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
       .def("_global_ranks", &lccl::Backend::globalRanks)
       .def("_survivors", &lccl::Backend::survivors)
       // If a backend can split, torch calls this on the ranks that new_group leaves out. The
-      // members meet in the store, and do not need them.
+      // members do not need them.
       .def("perform_nocolor_split", [](const lccl::Backend &, const py::object & /*device*/) {});
 
   py::class_<lccl::CoreStore, c10d::Store, c10::intrusive_ptr<lccl::CoreStore>>(m, "Store")
-      .def(py::init([](const std::string &url, lccl::milliseconds timeout, bool meeting) {
-        return c10::make_intrusive<lccl::CoreStore>(url, timeout, meeting);
-      }));
+      .def(py::init<const std::string &, lccl::milliseconds>());
+  m.def("meet", &lccl::meetForName);
 
   lccl::bindWindows(m);
   m.def("all_reduce_int8", &lccl::allReduceInt8);
@@ -93,5 +93,5 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 
   m.def("create_backend", &lccl::createBackend, py::arg("store"), py::arg("rank"), py::arg("size"),
         py::arg("timeout"), py::arg("name"), py::arg("global_ranks"), py::arg("world") = nullptr,
-        py::arg("later") = false);
+        py::arg("members") = std::vector<int>(), py::arg("later") = false);
 }

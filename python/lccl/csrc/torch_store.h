@@ -41,7 +41,7 @@ class LentStore {
     // On the heap, since a callback that is stuck may outlive this object.
     auto context = std::make_unique<StorePtr>(std::move(store));
     lccl_store_callbacks callbacks{sizeof callbacks, context.get(), &set,    &get, &exists, &add,
-                                   &compareSet,      &remove,       &release};
+                                   nullptr,          nullptr,       &release};
     check(lccl_store_create(&callbacks, &handle_));
     context.release();
   }
@@ -97,42 +97,44 @@ class LentStore {
                   [&](c10d::Store &store) { store.set(key, toBytes(value, length)); });
   }
 
-  // torch's get would wait, deaf to signals, for a key that is absent. A compare-and-set with
-  // a value that nobody stores reads without waiting, and echoes it if the key is absent.
+  // A store that is written in Python may lack check. Its wait then has to do, and fails in any
+  // way.
+  static bool has(c10d::Store &store, const char *key) {
+    try {
+      return store.check({key});
+    } catch (const std::exception &error) {
+      if (!std::strstr(error.what(), "pure virtual") &&
+          !std::strstr(error.what(), "NotImplementedError")) {
+        throw;
+      }
+    }
+    try {
+      store.wait({key}, milliseconds(10));
+      return true;
+    } catch (const std::exception &) {
+      return false;
+    }
+  }
+
+  // torch's get would wait, deaf to signals, for a key that is absent. lccl deletes no key.
   static int get(void *context, const char *key, lccl_reply *reply) {
     bool pending = false;
     int failed = answer(context, reply, [&](c10d::Store &store) {
-      const Bytes absent = toBytes("lccl: absent", 12);
-      Bytes value = store.compareSet(key, absent, absent);
-      pending = value == absent;
-      check(lccl_reply_set(reply, value.data(), value.size()));
+      pending = !has(store, key);
+      if (!pending) {
+        Bytes value = store.get(key);
+        check(lccl_reply_set(reply, value.data(), value.size()));
+      }
     });
     return pending ? LCCL_PENDING : failed;
   }
 
   static int exists(void *context, const char *key, int *found, lccl_reply *reply) {
-    return answer(context, reply, [&](c10d::Store &store) { *found = store.check({key}); });
+    return answer(context, reply, [&](c10d::Store &store) { *found = has(store, key); });
   }
 
   static int add(void *context, const char *key, int64_t delta, int64_t *sum, lccl_reply *reply) {
     return answer(context, reply, [&](c10d::Store &store) { *sum = store.add(key, delta); });
-  }
-
-  static int compareSet(void *context, const char *key, const void *expected, size_t expectedLength,
-                        const void *desired, size_t desiredLength, int *found, lccl_reply *reply) {
-    return answer(context, reply, [&](c10d::Store &store) {
-      Bytes before = toBytes(expected, expectedLength);
-      Bytes after = toBytes(desired, desiredLength);
-      Bytes value = store.compareSet(key, before, after);
-      // For a key that stays absent, torch's stores answer with the expected value.
-      bool echoed = !before.empty() && value == before;
-      *found = !echoed || (before == after && store.check({key}));
-      check(lccl_reply_set(reply, value.data(), *found ? value.size() : 0));
-    });
-  }
-
-  static int remove(void *context, const char *key, int *existed, lccl_reply *reply) {
-    return answer(context, reply, [&](c10d::Store &store) { *existed = store.deleteKey(key); });
   }
 
   static void release(void *context) {

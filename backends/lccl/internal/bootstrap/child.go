@@ -1,7 +1,6 @@
 package bootstrap
 
 import (
-	"context"
 	"slices"
 
 	"lccl/backends"
@@ -33,14 +32,4 @@ func (p Parent) Child(kind string, name []byte, members []int) *Builder {
 	b.Placement = topology.Place(len(members), func(rank int) int { return p.Placement.Host[members[rank]] })
 	b.oneMachine = p.OneMachine
 	return b
-}
-
-// Attach is Meet for a child. If its ranks are on several hosts, contacts has each one's [Builder.Listen].
-func (b *Builder) Attach(ctx context.Context, contacts []Contact) (err error) {
-	if len(b.Placement.Hosts) > 1 {
-		if b.Addresses, err = addressesOf(contacts); err != nil {
-			return err
-		}
-	}
-	return b.attachKnown(ctx)
 }

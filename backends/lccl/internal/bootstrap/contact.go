@@ -2,7 +2,6 @@ package bootstrap
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -11,14 +10,6 @@ import (
 	"lccl/backends/lccl/internal/transport/tcp"
 )
 
-func (b *Builder) listen() (err error) {
-	b.Node, err = tcp.Listen(tcp.Options{
-		Secret: b.secret, Rank: b.Rank, Size: b.size(),
-		Interfaces: b.Settings.Interfaces, OneMachine: b.oneMachine, TLS: b.Settings.TLS, Silence: b.Settings.Silence,
-	})
-	return err
-}
-
 // A Contact is where a rank listens, or else why it cannot, so that the others need not wait for it.
 type Contact struct {
 	Addresses []netip.AddrPort
@@ -26,33 +17,29 @@ type Contact struct {
 }
 
 // Listen opens this rank's port. With an error, the Contact tells the other ranks of it.
-func (b *Builder) Listen() (Contact, error) {
-	if err := b.listen(); err != nil {
+func (b *Builder) Listen() (_ Contact, err error) {
+	if b.Node, err = tcp.Listen(tcp.Options{
+		Secret: b.secret, Rank: b.Rank, Size: b.Placement.Size(),
+		Interfaces: b.Settings.Interfaces, OneMachine: b.oneMachine, TLS: b.Settings.TLS, Silence: b.Settings.Silence,
+	}); err != nil {
 		return Contact{Failure: fmt.Sprintf("%.300s", err)}, err
 	}
 	return Contact{Addresses: b.Node.Addresses()}, nil
 }
 
-func (b *Builder) shareAddresses(ctx context.Context, shared *exchange) ([][]netip.AddrPort, error) {
-	mine, failure := b.Listen()
-	contacts, err := share(ctx, shared, "address", mine)
-	if failure != nil {
-		return nil, failure
-	} else if err != nil {
-		return nil, err
+// setAddresses takes each rank's from its Contact, if there are several hosts.
+func (b *Builder) setAddresses(contacts []Contact) error {
+	if len(b.Placement.Hosts) == 1 {
+		return nil
 	}
-	return addressesOf(contacts)
-}
-
-func addressesOf(contacts []Contact) ([][]netip.AddrPort, error) {
-	addresses := make([][]netip.AddrPort, len(contacts))
+	b.Addresses = make([][]netip.AddrPort, len(contacts))
 	for rank, c := range contacts {
 		if len(c.Addresses) == 0 || len(c.Addresses) > tcp.MaxAddresses {
-			return nil, backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot listen: %s", rank, c.Failure)
+			return backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot listen: %s", rank, c.Failure)
 		}
-		addresses[rank] = c.Addresses
+		b.Addresses[rank] = c.Addresses
 	}
-	return addresses, nil
+	return nil
 }
 
 // ContactSize has room for a dozen IPv6 addresses, or a failure.

@@ -38,9 +38,8 @@ type control struct {
 	epoch      atomic.Uint32 // moves on when a round with sleepers completes
 	alarm      atomic.Uint32 // length of report, once it is whole
 	claimed    atomic.Uint32 // set by the one rank that may write report
-	gathered   atomic.Uint32 // see Gathered
 	superseded atomic.Bool
-	_          [line - 24]byte
+	_          [line - 20]byte
 	report     [ReportSize]byte
 }
 

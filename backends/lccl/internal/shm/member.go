@@ -1,15 +1,12 @@
 package shm
 
 import (
-	"context"
 	"math/bits"
-	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"lccl/backends/lccl/internal/spin"
-	"lccl/internal/poll"
 )
 
 // A Member is one rank's place in a segment.
@@ -57,21 +54,6 @@ func allowedCores() (cores [2]uint64) {
 		}
 	}
 	return cores
-}
-
-// Gathered reports whether all the ranks have attached, or do before ctx ends.
-// Every rank that calls it gets the same answer: the first to know one settles it.
-func (m *Member) Gathered(ctx context.Context) bool {
-	const yes, no = 1, 2
-	answer := &m.control.gathered
-	_ = poll.Until(ctx, func() (bool, error) { // the answer says how that ended
-		if !slices.ContainsFunc(m.statuses, func(s *status) bool { return s.state.Load() == absent }) {
-			answer.CompareAndSwap(0, yes)
-		}
-		return answer.Load() != 0, nil
-	})
-	answer.CompareAndSwap(0, no)
-	return answer.Load() == yes
 }
 
 // Settle chooses how to wait. It is called once, when all ranks have attached.

@@ -1,10 +1,10 @@
-package clique
+package rendezvous
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -16,11 +16,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl"
 	"lccl/store"
 )
 
-// A tap is a way into a real store that sees each call first, and may fail it.
+// A tap is a way into a real store that sees each call of a meeting first, and may fail it.
 type tap struct {
 	store.Store
 	before func(method, key string) error
@@ -54,20 +53,6 @@ func (s tap) Add(ctx context.Context, key string, delta int64) (int64, error) {
 	return s.Store.Add(ctx, key, delta)
 }
 
-func (s tap) CompareAndSet(ctx context.Context, key string, expected, desired []byte) ([]byte, bool, error) {
-	if err := s.before("CompareAndSet", key); err != nil {
-		return nil, false, err
-	}
-	return s.Store.CompareAndSet(ctx, key, expected, desired)
-}
-
-func (s tap) Delete(ctx context.Context, key string) (bool, error) {
-	if err := s.before("Delete", key); err != nil {
-		return false, err
-	}
-	return s.Store.Delete(ctx, key)
-}
-
 var errStore = errors.New("the store is down")
 
 type roster struct {
@@ -77,8 +62,13 @@ type roster struct {
 
 // attend meets as the process whose incarnation is life + rank.
 func attend(ctx context.Context, s store.Store, life, rank, size int) (roster, error) {
-	incarnations, id, err := meet(ctx, s, lccl.New(), backends.Incarnation(life+rank), rank, size)
-	return roster{incarnations, id}, err
+	met, _, err := Meet(ctx, s, caller(life, rank, size), Exchange[any, any]{})
+	return roster{met.Incarnations, met.ID}, err
+}
+
+func caller(life, rank, size int) Caller {
+	newID := func() (backends.UniqueID, error) { return []byte(rand.Text()), nil }
+	return Caller{Rank: rank, Size: size, Incarnation: backends.Incarnation(life + rank), NewID: newID}
 }
 
 func requireAgreed(t *testing.T, rosters []roster, life int) {
@@ -102,67 +92,63 @@ func requireMeets(t *testing.T, s store.Store, life, size int, delay time.Durati
 	}), life)
 }
 
-func TestMeetCostsEachRankLittleAndLeavesNothing(t *testing.T) {
-	for _, size := range []int{1, 2, 9, 10, 75, 300} {
+func TestEachRankMakesAtMostEightCalls(t *testing.T) {
+	for _, size := range []int{1, 2, 3, 4, 5, 9, 10, 75, 300} {
 		memory := store.NewMemory()
-		var keys sync.Map
 		calls := make([]atomic.Int32, size)
 		requireAgreed(t, all(t, size, func(rank int) (roster, error) {
-			return attend(within(t, hang), tap{memory, func(_, key string) error {
-				keys.Store(key, true)
-				// Watching depends on the time, not on the number of ranks.
-				if !slices.Contains([]string{"leader", "pulse", "objection"}, path.Base(key)) {
-					calls[rank].Add(1)
-				}
+			return attend(within(t, hang), tap{memory, func(string, string) error {
+				calls[rank].Add(1)
 				return nil
 			}}, 100, rank, size)
 		}), 100)
 		for rank := range calls {
-			assert.LessOrEqual(t, int(calls[rank].Load()), fanOut+10, "rank %d of %d", rank, size)
-		}
-		for key := range keys.Range {
-			left, err := memory.Check(t.Context(), key.(string))
-			require.NoError(t, err)
-			assert.False(t, left, key)
+			assert.LessOrEqual(t, int(calls[rank].Load()), 8, "rank %d of %d", rank, size)
 		}
 	}
 }
 
+// fourCalls is a store that has only set, get, add and wait.
+type fourCalls struct{ store.Store }
+
+func (fourCalls) Check(context.Context, ...string) (bool, error) { return false, errors.ErrUnsupported }
+func (fourCalls) Delete(context.Context, string) (bool, error)   { panic("no such call") }
+func (fourCalls) CompareAndSet(context.Context, string, []byte, []byte) ([]byte, bool, error) {
+	panic("no such call")
+}
+
+func TestSetGetAddAndWaitAreEnough(t *testing.T) {
+	t.Parallel()
+	s := fourCalls{store.NewMemory()}
+	requireMeets(t, s, 100, 3, 0)
+	requireFault(t, errorOf(attend(within(t, brief), s, 200, 0, 2)), backends.ErrTimeout, 1)
+	requireMeets(t, s, 300, 4, 0)
+}
+
 func TestMeetAgainAtOnce(t *testing.T) {
 	const size, meetings = 4, 60
-	for name, refused := range map[string]string{"Tidy": "", "WithoutDelete": "Delete"} {
-		t.Run(name, func(t *testing.T) {
-			s := tap{store.NewMemory(), func(method, _ string) error {
-				if method == refused {
-					return errStore
-				}
-				return nil
-			}}
-			var rosters [meetings][size]roster
-			all(t, size, func(rank int) (_ any, err error) {
-				for i := 0; i < meetings && err == nil; i++ {
-					rosters[i][rank], err = attend(within(t, hang), s, 100*(i+1), rank, size)
-				}
-				return nil, err
-			})
-			for i := range rosters {
-				requireAgreed(t, rosters[i][:], 100*(i+1))
-			}
-		})
+	s := store.NewMemory()
+	var rosters [meetings][size]roster
+	all(t, size, func(rank int) (_ any, err error) {
+		for i := 0; i < meetings && err == nil; i++ {
+			rosters[i][rank], err = attend(within(t, hang), s, 100*(i+1), rank, size)
+		}
+		return nil, err
+	})
+	for i := range rosters {
+		requireAgreed(t, rosters[i][:], 100*(i+1))
 	}
+	requireMeets(t, s, 9000, size+3, 0) // with ranks that have been to none of those
 }
 
 func TestASlowRankIsNotSweptIntoTheNextMeeting(t *testing.T) {
 	memory := store.NewMemory()
 	var once sync.Once
-	slow := tap{memory, func(method, key string) (err error) {
-		if method == "Get" && strings.HasSuffix(key, "verdict") {
-			once.Do(func() {
-				time.Sleep(brief)
-				err = context.Canceled // as the watcher has cancelled it by now
-			})
+	slow := tap{memory, func(method, key string) error {
+		if method == "Get" && strings.HasSuffix(key, "result/1") {
+			once.Do(func() { time.Sleep(brief) })
 		}
-		return err
+		return nil
 	}}
 	var rosters [2][2]roster
 	all(t, 2, func(rank int) (_ any, err error) {
@@ -193,10 +179,13 @@ func crash(t *testing.T, s store.Store, size, calls int) bool {
 }
 
 func TestMeetAfterACrashAtAnyPoint(t *testing.T) {
-	for _, sizes := range [][2]int{{3, 3}, {11, 11}, {2, 3}, {3, 2}} {
+	for _, sizes := range [][2]int{{3, 3}, {7, 7}, {2, 3}, {3, 2}, {2, 6}} {
 		for calls, crashed := 0, true; crashed; calls++ {
 			s := store.NewMemory()
 			crashed = crash(t, s, sizes[0], calls)
+			if calls%3 == 0 { // and again, while it passes over what the first has left
+				crash(t, s, sizes[calls%2], calls*7%40)
+			}
 			// The delay lets the others find the stale keys first.
 			requireMeets(t, s, 200, sizes[1], time.Duration(min(calls%4, 1))*2*time.Millisecond)
 		}
@@ -204,9 +193,9 @@ func TestMeetAfterACrashAtAnyPoint(t *testing.T) {
 }
 
 func TestMeetPassesOverAnUnreadableLeader(t *testing.T) {
-	for _, value := range []string{"", "\x02 from a later release", string(note{size: 2}.encode())} {
+	for _, value := range []string{"", "\x01 from the first release", `{"Version":4,"Size":2}`} {
 		s := store.NewMemory()
-		require.NoError(t, s.Set(t.Context(), leaderKey, []byte(value)))
+		require.NoError(t, s.Set(t.Context(), "meet/leader", []byte(value)))
 		_, err := attend(within(t, brief/3), s, 100, 1, 2)
 		requireFault(t, err, backends.ErrTimeout, 0)
 		assert.ErrorContains(t, err, "another release")
@@ -227,7 +216,7 @@ func TestMeetDeadlineNamesTheAbsentOnEveryRank(t *testing.T) {
 			t.Parallel()
 			s := store.NewMemory()
 			if tc.stale {
-				crash(t, s, tc.size, 12)
+				requireMeets(t, s, 100, tc.size, 0)
 			}
 			_, errs := together(tc.size, func(rank int) (roster, error) {
 				if slices.Contains(tc.absent, rank) {
@@ -265,7 +254,7 @@ func TestMeetNamesARankThatStoppedHalfway(t *testing.T) {
 }
 
 func TestMeetWithDifferentSizes(t *testing.T) {
-	for _, sizes := range [][]int{{2, 3}, {3, 2}, {3, 3, 4}, {2, 0, 3}} {
+	for _, sizes := range [][]int{{2, 3}, {3, 2}, {3, 3, 4}, {2, 0, 3}, {2, 9}} {
 		s := store.NewMemory()
 		_, errs := together(len(sizes), func(rank int) (roster, error) {
 			if sizes[rank] == 0 {
@@ -283,6 +272,7 @@ func TestMeetWithDifferentSizes(t *testing.T) {
 				assert.ErrorContains(t, err, fmt.Sprintf("size of %d, rank %d has %d", sizes[0], odd, sizes[odd]))
 			}
 		}
+		requireMeets(t, s, 200, 5, time.Millisecond)
 	}
 }
 
@@ -330,19 +320,54 @@ func TestMeetFailures(t *testing.T) {
 	assert.ErrorIs(t, errorOf(attend(t.Context(), nil, 100, 0, 2)), backends.ErrInvalid)
 }
 
-func FuzzDecodeNote(f *testing.F) {
-	f.Add(note{rank: 1, size: 3, seats: []seat{{nonce: 1, incarnation: 2}, {3, 4, 5, [32]byte{6}}}, sealedID: []byte("id")}.encode())
-	f.Add(note{size: maxRanks}.encode())
-	f.Add([]byte("\x02\x00\x00\x00\x00\x00\x10\x00\x00\x00\x10\x00\x00"))
-	f.Add([]byte{})
+func TestRanksThatNameDifferentMembers(t *testing.T) {
+	s := store.NewMemory()
+	_, errs := together(3, func(rank int) (any, error) {
+		c := caller(100, rank, 3)
+		c.Members = [][]int{nil, {4, 5, 6}, {4, 5, 7}}[rank]
+		_, _, err := Meet(within(t, hang), s, c, Exchange[any, any]{})
+		return nil, err
+	})
+	for _, err := range errs {
+		requireFault(t, err, backends.ErrMismatch, 1, 2)
+	}
+}
+
+func TestARankThatWaitsForAnotherIsNotBlamed(t *testing.T) {
+	s := store.NewMemory()
+	_, errs := together(4, func(rank int) (any, error) {
+		x := Exchange[any, any]{Reply: func(ctx context.Context, _ backends.Clique, _ []any, waiting Waiting) any {
+			if rank < 2 {
+				defer waiting(2)()
+				<-ctx.Done()
+			}
+			return nil
+		}}
+		_, _, err := Meet(within(t, 2*brief), s, caller(100, rank, 4), x)
+		return nil, err
+	})
+	for _, err := range slices.Delete(errs, 2, 3) {
+		requireFault(t, err, backends.ErrTimeout, 2)
+	}
+}
+
+func FuzzDecode(f *testing.F) {
+	f.Add(message{Size: 2, Entries: map[int]entry{1: {Value: []byte("1"), PublicKey: []byte{1}}}, SealedID: []byte("id")}.encode())
+	f.Add(message{Size: 2, Conflict: &conflict{Rank: 2, Size: 3, Absent: []int{1}}}.encode())
+	f.Add([]byte(`{"Version":3,"Size":1,"Entries":{"-1":{}}}`))
+	key, err := kem.GenerateKey()
+	require.NoError(f, err)
 	f.Fuzz(func(t *testing.T, data []byte) {
-		n, err := decodeNote(data)
+		m, err := decode(data)
 		if err != nil {
 			return
 		}
-		require.Equal(t, data, n.encode())
-		require.LessOrEqual(t, n.rank+len(n.seats), n.size)
-		require.LessOrEqual(t, n.size, maxRanks)
-		require.LessOrEqual(t, len(n.sealedID), len(n.seats)*sealedKeyBytes+sealingBytes+maxIDBytes)
+		again, err := decode(m.encode())
+		require.NoError(t, err)
+		require.Equal(t, m.encode(), again.encode())
+		require.LessOrEqual(t, len(m.Entries), m.Size)
+		if m.Size > 1 {
+			require.Error(t, errorOf(unseal(m, m.Size-1, key)))
+		}
 	})
 }

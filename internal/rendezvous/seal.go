@@ -1,4 +1,4 @@
-package clique
+package rendezvous
 
 import (
 	"crypto/aes"
@@ -19,20 +19,18 @@ const (
 	keyBytes       = 16
 	tagBytes       = 16
 	sealedKeyBytes = publicKeyBytes + keyBytes + tagBytes
-	// sealingBytes is what encryption adds to the id: a nonce and a tag.
-	sealingBytes = 12 + tagBytes
-	sealingInfo  = "lccl clique id"
+	sealingInfo    = "lccl clique id"
 )
 
 var kem = hpke.DHKEM(ecdh.X25519())
 
-// seal encrypts id for the owners of all seats but rank 0's.
-func seal(id backends.UniqueID, seats []seat) ([]byte, error) {
+// seal encrypts id for every rank of a result but 0.
+func seal(id backends.UniqueID, result message) ([]byte, error) {
 	key := make([]byte, keyBytes)
 	_, _ = rand.Read(key) // never fails
 	var sealed []byte
-	for rank := 1; rank < len(seats); rank++ {
-		recipient, err := kem.NewPublicKey(seats[rank].publicKey[:])
+	for rank := 1; rank < result.Size; rank++ {
+		recipient, err := kem.NewPublicKey(result.Entries[rank].PublicKey)
 		var sealedKey []byte
 		if err == nil {
 			sealedKey, err = hpke.Seal(recipient, hpke.HKDFSHA256(), hpke.AES128GCM(), []byte(sealingInfo), key)
@@ -49,13 +47,13 @@ func seal(id backends.UniqueID, seats []seat) ([]byte, error) {
 	return aead.Seal(sealed, nil, id, nil), nil
 }
 
-// unseal returns the id in a verdict, to a rank other than 0.
-func unseal(verdict note, rank int, own hpke.PrivateKey) (backends.UniqueID, error) {
-	end := (verdict.size - 1) * sealedKeyBytes
-	if len(verdict.sealedID) < end {
+// unseal returns the id in a result, to a rank other than 0.
+func unseal(result message, rank int, own hpke.PrivateKey) (backends.UniqueID, error) {
+	end := (result.Size - 1) * sealedKeyBytes
+	if len(result.SealedID) < end {
 		return nil, errors.New("the id is cut short")
 	}
-	sealedKey := verdict.sealedID[(rank-1)*sealedKeyBytes:][:sealedKeyBytes]
+	sealedKey := result.SealedID[(rank-1)*sealedKeyBytes:][:sealedKeyBytes]
 	key, err := hpke.Open(own, hpke.HKDFSHA256(), hpke.AES128GCM(), []byte(sealingInfo), sealedKey)
 	if err != nil {
 		return nil, err
@@ -64,7 +62,7 @@ func unseal(verdict note, rank int, own hpke.PrivateKey) (backends.UniqueID, err
 	if err != nil {
 		return nil, err
 	}
-	return aead.Open(nil, nil, verdict.sealedID[end:], nil)
+	return aead.Open(nil, nil, result.SealedID[end:], nil)
 }
 
 func newAEAD(key []byte) (cipher.AEAD, error) {

@@ -1,0 +1,87 @@
+package processgroup
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"lccl/backends"
+	"lccl/store"
+)
+
+// onHosts returns a world in s(rank), whose ranks take turns among so many hosts.
+func onHosts(t *testing.T, size, hosts int, s func(rank int) store.Store) world {
+	w, errs := make(world, size), make([]error, size)
+	together(size, func(rank int) {
+		getenv := settings(map[string]string{"LCCL_HOST_ID": fmt.Sprint(rank % hosts)})
+		w[rank], errs[rank] = New(t.Context(), s(rank), rank, size, Options{Timeout: hang, Getenv: getenv})
+	})
+	require.NoError(t, errors.Join(errs...))
+	t.Cleanup(func() { w.close(t) })
+	return w
+}
+
+func onTwoHosts(t *testing.T) world {
+	s := store.NewMemory()
+	return onHosts(t, 5, 2, func(int) store.Store { return s })
+}
+
+func (w world) requireSubgroup(t *testing.T, members []int, s store.Store) {
+	t.Helper()
+	together(len(members), func(rank int) {
+		child, err := w[members[rank]].Subgroup(t.Context(), members, s, Options{})
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, child.Close()) })
+		assert.Equal(t, members, child.GlobalRanks())
+		for i, got := range gatherAll(t, child, members[rank]) {
+			assert.EqualValues(t, members[i], got)
+		}
+	})
+}
+
+func TestASubgroupNeedsNoStore(t *testing.T) {
+	w := onTwoHosts(t)
+	for _, members := range [][]int{{4, 0}, {3, 0, 2}, {1}, {0, 1, 2, 3, 4}} {
+		for range 2 { // while the first is open
+			w.requireSubgroup(t, members, nil)
+		}
+	}
+	w.assertUsable(t)
+}
+
+func TestASubgroupOfAFailedGroup(t *testing.T) {
+	w := onTwoHosts(t)
+	w.each(func(g *Group) { g.Abort("enough") })
+	w.requireSubgroup(t, []int{2, 0}, nil)
+	w.requireSubgroup(t, []int{2, 1}, store.NewMemory())
+	_, err := w[1].Subgroup(t.Context(), []int{1, 2}, nil, Options{})
+	assert.ErrorIs(t, err, backends.ErrAborted)
+}
+
+func TestASubgroupThatFailsLeavesItsParentUsable(t *testing.T) {
+	w, s := onTwoHosts(t), store.NewMemory()
+	for _, members := range [][]int{nil, {1}, {0, 0}, {0, 5}, {-1, 0}} {
+		_, err := w[0].Subgroup(t.Context(), members, nil, Options{})
+		assert.ErrorIs(t, err, backends.ErrInvalid)
+	}
+	for _, members := range [][]int{{0, 2}, {2, 0}, {0, 1}} {
+		_, err := w[0].Subgroup(t.Context(), members, s, Options{Timeout: brief})
+		assertFault(t, err, backends.ErrTimeout, 1-slices.Index(members, 0))
+	}
+	w.requireSubgroup(t, []int{0, 2}, s)
+	w.assertUsable(t)
+}
+
+func TestSubgroupsOfOneNameWithDifferentMembers(t *testing.T) {
+	w, s := newWorld(t, 3), store.NewMemory()
+	together(2, func(rank int) {
+		_, err := w[rank].Subgroup(t.Context(), [][]int{{0, 1}, {0, 1, 2}}[rank], s, Options{Name: "same"})
+		assert.ErrorIs(t, err, backends.ErrMismatch)
+		assert.ErrorContains(t, err, "rank 1 names [0 1 2]")
+	})
+	w.assertUsable(t)
+}
