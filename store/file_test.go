@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"lccl/internal/subprocess"
 	"lccl/internal/unavailable"
 )
 
@@ -212,7 +213,7 @@ func TestFileSurvivesKilledProcesses(t *testing.T) {
 		require.NoError(t, err)
 		var kills []func()
 		for range processes {
-			cmd := command(os.Args[0], "file-adder", url)
+			cmd := subprocess.Self("file-adder", url)
 			cmd.Stdout, cmd.Stderr = input, input
 			kills = append(kills, startProcess(t, cmd))
 		}

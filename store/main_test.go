@@ -2,59 +2,42 @@ package store
 
 import (
 	"context"
-	"fmt"
 	"net"
-	"os"
 	"os/exec"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+
+	"lccl/internal/subprocess"
 )
 
 // patience bounds waits that should end at once, on a busy machine.
 const patience = time.Minute
 
-// roles are what this binary does when a test starts it as another process.
-var roles = map[string]func(ctx context.Context, args []string) error{
-	"file-adder":      fileAdder,
-	"redis-outage":    redisOutage,
-	"torchrun-worker": torchrunWorker,
-}
-
 func TestMain(m *testing.M) {
-	if len(os.Args) < 2 || roles[os.Args[1]] == nil {
-		goleak.VerifyTestMain(m)
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	err := roles[os.Args[1]](ctx, os.Args[2:])
-	cancel()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
+	subprocess.Main(subprocess.Mains{
+		"file-adder": patiently(fileAdder), "redis-outage": patiently(redisOutage), "torchrun-worker": patiently(torchrunWorker),
+	})
+	goleak.VerifyTestMain(m)
 }
 
-func command(name string, args ...string) *exec.Cmd {
-	cmd := exec.Command(name, args...)
-	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	return cmd
+func patiently(main func(ctx context.Context, args []string) error) func([]string) error {
+	return func(args []string) error {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		return main(ctx, args)
+	}
 }
 
 // startProcess returns a function that kills the process, which the test's end also does.
 func startProcess(t *testing.T, cmd *exec.Cmd) (kill func()) {
-	require.NoError(t, cmd.Start())
-	kill = sync.OnceFunc(func() {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-	})
-	t.Cleanup(kill)
-	return kill
+	p, err := subprocess.Start(cmd)
+	require.NoError(t, err)
+	t.Cleanup(p.Kill)
+	return p.Kill
 }
 
 func within(t *testing.T, limit time.Duration) context.Context {

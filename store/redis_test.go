@@ -12,7 +12,6 @@ import (
 	"io"
 	"net"
 	"net/url"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
@@ -26,6 +25,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"lccl/internal/subprocess"
 	"lccl/internal/unavailable"
 )
 
@@ -37,7 +37,7 @@ func startRedis(t *testing.T, args ...string) (address string, kill func()) {
 	address = freeAddress(t, "127.0.0.1")
 	_, port, _ := net.SplitHostPort(address)
 	args = append([]string{"--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", t.TempDir()}, args...)
-	kill = startProcess(t, command("redis-server", args...))
+	kill = startProcess(t, subprocess.Command("redis-server", args...))
 	eventually(t, func() bool {
 		conn, err := net.Dial("tcp", address)
 		return err == nil && conn.Close() == nil
@@ -320,7 +320,7 @@ func redisOutage(ctx context.Context, args []string) error {
 func TestRedisOutageEndsInAnErrorAndPrintsNothing(t *testing.T) {
 	address, kill := startRedis(t)
 	var output bytes.Buffer
-	cmd := command(os.Args[0], "redis-outage", "redis://"+address)
+	cmd := subprocess.Self("redis-outage", "redis://"+address)
 	cmd.Stdout, cmd.Stderr = &output, &output
 	done := background(cmd.Run)
 	awaitBlockedClients(t, inspect(t, address), "1")

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"lccl/internal/subprocess"
 	"lccl/internal/unavailable"
 )
 
@@ -44,7 +45,7 @@ func startTorchStore(t *testing.T) (address string, kill func()) {
 	require.NoError(t, err)
 	file, err := listener.File()
 	require.NoError(t, err)
-	cmd := command(path, "-W", "ignore", "-c", torchServer, strconv.Itoa(listener.Addr().(*net.TCPAddr).Port))
+	cmd := subprocess.Command(path, "-W", "ignore", "-c", torchServer, strconv.Itoa(listener.Addr().(*net.TCPAddr).Port))
 	cmd.ExtraFiles, cmd.Stderr = []*os.File{file}, os.Stderr
 	_, err = cmd.StdinPipe()
 	require.NoError(t, err)
@@ -119,8 +120,9 @@ func torchrunWorker(ctx context.Context, _ []string) error {
 }
 
 func TestUnderTorchrunWithARestart(t *testing.T) {
-	cmd := command(python(t), "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1",
-		"--nproc-per-node=3", "--max-restarts=1", "--no-python", os.Args[0], "torchrun-worker")
+	cmd := subprocess.Command(python(t), "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1",
+		"--nproc-per-node=3", "--max-restarts=1", "--no-python")
+	cmd.Args = append(cmd.Args, subprocess.Self("torchrun-worker").Args...)
 	cmd.Env = append(cmd.Env, "TMPDIR="+t.TempDir())
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)

@@ -10,10 +10,14 @@ import (
 	"lccl/backends"
 	"lccl/backends/backendtest"
 	"lccl/backends/lccl/internal/tuning"
+	"lccl/internal/subprocess"
 	"lccl/store"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	subprocess.Main(subprocess.Mains{"worker": runWorker})
+	goleak.VerifyTestMain(m)
+}
 
 // tinyTuning makes inputs of a few hundred bytes take every path, and wrap every buffer.
 var tinyTuning = tuning.Table{

@@ -3,14 +3,13 @@ package lccl
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -18,14 +17,16 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"lccl/internal/subprocess"
 	"lccl/internal/unavailable"
 )
 
 // A process is a test's handle on a worker.
 type process struct {
+	*subprocess.Process
 	t       *testing.T
 	rank    int
-	pid     int
+	host    subprocess.Host
 	orders  io.Writer
 	replies *os.File
 	decoder *json.Decoder
@@ -36,40 +37,42 @@ type process struct {
 type job []*process
 
 // startJob starts a worker with each of settings, which are NAME=value separated by spaces.
-func startJob(t *testing.T, cloneFlags uintptr, settings ...string) (j job) {
+func startJob(t *testing.T, settings ...string) job { return startJobOn(t, nil, settings...) }
+
+// startJobOn is startJob with a host for each rank. With none, they use the test's loopback interface.
+func startJobOn(t *testing.T, hosts []subprocess.Host, settings ...string) (j job) {
 	unavailable.SkipIfQuick(t)
 	path := filepath.Join(t.TempDir(), "store")
 	for rank, own := range settings {
-		description, err := json.Marshal(worker{Rank: rank, Size: len(settings), StorePath: path})
-		require.NoError(t, err)
-		cmd := exec.Command(os.Args[0], "-test.run=^TestWorker$")
-		cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "LCCL_") })
-		cmd.Env = append(cmd.Env, workerVariable+"="+string(description), "GORACE=atexit_sleep_ms=0")
-		if cloneFlags&unix.CLONE_NEWNET == 0 {
+		p := &process{t: t, rank: rank}
+		if hosts != nil {
+			p.host = hosts[rank]
+		} else {
 			own += " LCCL_SOCKET_IFNAME=lo"
 		}
+		description, err := json.Marshal(worker{Rank: rank, Size: len(settings), StorePath: path})
+		require.NoError(t, err)
+		cmd := subprocess.Self("worker", string(description))
+		cmd.Env = slices.DeleteFunc(cmd.Env, func(v string) bool { return strings.HasPrefix(v, "LCCL_") })
 		cmd.Env = append(cmd.Env, strings.Fields(own)...)
-		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: cloneFlags}
-		var output bytes.Buffer
 		replies, theirs, err := os.Pipe()
 		require.NoError(t, err)
-		cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = &output, &output, []*os.File{theirs}
+		cmd.ExtraFiles = []*os.File{theirs}
 		orders, err := cmd.StdinPipe()
 		require.NoError(t, err)
-		require.NoError(t, cmd.Start())
-		require.NoError(t, theirs.Close())
-		p := &process{
-			t: t, rank: rank, pid: cmd.Process.Pid, orders: orders, replies: replies, decoder: json.NewDecoder(replies),
-		}
+		p.Process, err = p.host.Start(cmd)
+		require.NoError(t, errors.Join(err, theirs.Close()))
+		p.orders, p.replies, p.decoder = orders, replies, json.NewDecoder(replies)
 		t.Cleanup(func() {
 			defer replies.Close()
 			if _ = orders.Close(); t.Failed() {
 				p.kill()
 			}
-			if err := cmd.Wait(); !p.killed {
-				assert.NoError(t, err, "rank %d: %s", rank, &output)
+			output, err := p.Wait(2 * patienceOfTests)
+			if !p.killed {
+				assert.NoError(t, err, "rank %d: %s", rank, output)
 			}
-			assert.NotRegexp(t, "DATA RACE|panic|fatal", output.String(), "rank %d", rank)
+			assert.NotRegexp(t, "DATA RACE|panic|fatal", output, "rank %d", rank)
 		})
 		j = append(j, p)
 	}
@@ -91,15 +94,11 @@ func (p *process) must(o order) reply { return job{p}.must(o)[0] }
 
 func (p *process) kill() {
 	p.killed = true
-	assert.NoError(p.t, unix.Kill(p.pid, unix.SIGKILL))
+	p.Signal(unix.SIGKILL)
 }
 
-func (p *process) stop() {
-	require.NoError(p.t, unix.Kill(p.pid, unix.SIGSTOP))
-	require.NoError(p.t, unix.Waitid(unix.P_PID, p.pid, new(unix.Siginfo), unix.WSTOPPED, nil))
-}
-
-func (p *process) resume() { require.NoError(p.t, unix.Kill(p.pid, unix.SIGCONT)) }
+func (p *process) stop()   { require.NoError(p.t, p.Stop()) }
+func (p *process) resume() { p.Signal(unix.SIGCONT) }
 
 func (j job) do(o order) (replies []reply) {
 	for _, p := range j {
@@ -139,8 +138,8 @@ func (j job) pass(from, to int) {
 // limit sets one of the process's soft limits.
 func (p *process) limit(resource int, value uint64) {
 	var old unix.Rlimit
-	require.NoError(p.t, unix.Prlimit(p.pid, resource, nil, &old))
-	require.NoError(p.t, unix.Prlimit(p.pid, resource, &unix.Rlimit{Cur: value, Max: old.Max}, nil))
+	require.NoError(p.t, unix.Prlimit(p.Pid(), resource, nil, &old))
+	require.NoError(p.t, unix.Prlimit(p.Pid(), resource, &unix.Rlimit{Cur: value, Max: old.Max}, nil))
 }
 
 // descriptorsOf returns what a process has open, sorted.
@@ -179,7 +178,7 @@ func socketsOf(t testing.TB, pid int) (listening, connected int) {
 }
 
 func (p *process) mappings() int {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", p.pid))
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", p.Pid()))
 	require.NoError(p.t, err)
 	return bytes.Count(text, []byte("memfd:lccl"))
 }

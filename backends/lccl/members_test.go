@@ -180,7 +180,7 @@ func TestUnmatchedSendsAreHeldBack(t *testing.T) {
 }
 
 func TestAMessageBlamesTheRankThatHoldsUpItsPeer(t *testing.T) {
-	j := startJob(t, 0, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b")
+	j := startJob(t, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b")
 	j.must(connectOrder)
 	j[0].must(order{Do: "begin a sum", N: 1})
 	j[2].must(order{Do: "begin a receive", N: 0})

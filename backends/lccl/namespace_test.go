@@ -3,49 +3,26 @@ package lccl
 import (
 	"fmt"
 	"os"
-	"os/exec"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"golang.org/x/sys/unix"
 
 	"lccl/backends"
-	"lccl/internal/unavailable"
+	"lccl/internal/subprocess"
 )
 
 // twoHosts returns two workers with no settings, each in a network namespace of its own.
-// The namespaces have no names, so they go with the processes, however those end.
 func twoHosts(t *testing.T) job {
-	unavailable.SkipIfQuick(t)
-	if _, err := exec.LookPath("ip"); err != nil || os.Geteuid() != 0 {
-		unavailable.Skipf(t, "making network namespaces needs root, and iproute2's ip")
-	}
-	probe := exec.Command("ip", "link", "add", "name", "left", "type", "veth", "peer", "name", "right")
-	probe.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
-	if out, err := probe.CombinedOutput(); err != nil {
-		unavailable.Skipf(t, "this machine does not allow network namespaces: %v %s", err, out)
-	}
-	j := startJob(t, unix.CLONE_NEWNET, "", "")
-	for _, p := range j {
-		p.ip("link set lo up")
-	}
-	return j
+	return startJobOn(t, []subprocess.Host{subprocess.NewHost(t), subprocess.NewHost(t)}, "", "")
 }
 
 func (p *process) ip(format string, args ...any) {
 	p.t.Helper()
-	p.must(order{Do: "ip", Text: fmt.Sprintf(format, args...)})
+	p.host.Run("ip "+format, args...)
 }
 
 // cable joins the two hosts by an interface, whose address is format with 1 or 2 in it.
-func (j job) cable(name, format string) {
-	j[0].ip("link add name %s type veth peer name %s netns %d", name, name, j[1].pid)
-	for _, p := range j {
-		p.ip("address add %s dev %s", fmt.Sprintf(format, p.rank+1), name)
-		p.ip("link set dev %s up", name)
-	}
-}
+func (j job) cable(name, format string) { subprocess.Cable(j[0].host, j[1].host, name, format) }
 
 // deadEnd gives a host an interface on which no one answers.
 func (p *process) deadEnd(name, address string) {

@@ -22,7 +22,7 @@ var layouts = map[string][]string{
 
 func inEachLayout(t *testing.T, test func(t *testing.T, j job)) {
 	for name, settings := range layouts {
-		t.Run(name, func(t *testing.T) { test(t, startJob(t, 0, settings...)) })
+		t.Run(name, func(t *testing.T) { test(t, startJob(t, settings...)) })
 	}
 }
 
@@ -30,7 +30,7 @@ func TestProcessesSumAndLeakNothing(t *testing.T) {
 	inEachLayout(t, func(t *testing.T, j job) {
 		var before [][]string
 		for _, p := range j {
-			before = append(before, descriptorsOf(t, p.pid))
+			before = append(before, descriptorsOf(t, p.Pid()))
 		}
 		for range 2 {
 			j.must(connectOrder)
@@ -40,7 +40,7 @@ func TestProcessesSumAndLeakNothing(t *testing.T) {
 			require.Positive(t, j[0].mappings())
 			j.must(order{Do: "close"})
 			for rank, p := range j {
-				assert.Equal(t, before[rank], descriptorsOf(t, p.pid), "rank %d", rank)
+				assert.Equal(t, before[rank], descriptorsOf(t, p.Pid()), "rank %d", rank)
 				assert.Zero(t, p.mappings(), "rank %d", rank)
 			}
 		}
@@ -114,12 +114,12 @@ func TestStoppedRankIsAwaitedAndDoesNoHarm(t *testing.T) {
 }
 
 func TestOneHostOpensNoTCPSocket(t *testing.T) {
-	j := startJob(t, 0, "", "", "")
+	j := startJob(t, "", "", "")
 	j.must(connectOrder)
 	j.sums()
 	j.pass(2, 0)
 	for _, p := range j {
-		listening, connected := socketsOf(t, p.pid)
+		listening, connected := socketsOf(t, p.Pid())
 		assert.Zero(t, listening+connected, "rank %d", p.rank)
 	}
 }
@@ -131,12 +131,12 @@ func TestRanksThatCannotShareMemory(t *testing.T) {
 		"the leader cannot make it": func(j job) { j[0].limit(unix.RLIMIT_FSIZE, 1<<20) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			j := startJob(t, 0, "", "", "")
+			j := startJob(t, "", "", "")
 			obstruct(j)
 			j.must(connectOrder)
 			j.sums()
 			for _, p := range j {
-				_, connected := socketsOf(t, p.pid)
+				_, connected := socketsOf(t, p.Pid())
 				assert.Positive(t, connected, "rank %d", p.rank)
 			}
 			j.must(order{Do: "close"})
@@ -151,11 +151,11 @@ func TestRanksThatCannotShareMemory(t *testing.T) {
 }
 
 func TestConnectionsOpenWhenFirstNeeded(t *testing.T) {
-	j := startJob(t, 0, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b", "LCCL_HOST_ID=b")
+	j := startJob(t, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b", "LCCL_HOST_ID=b")
 	settlesAt := func(want int) {
 		t.Helper()
 		assert.EventuallyWithT(t, func(c *assert.CollectT) {
-			_, connected := socketsOf(t, j[3].pid)
+			_, connected := socketsOf(t, j[3].Pid())
 			assert.Equal(c, want, connected)
 		}, patienceOfTests, 10*time.Millisecond)
 	}
@@ -176,8 +176,8 @@ func TestConnectionsOpenWhenFirstNeeded(t *testing.T) {
 func TestRunningOutOfDescriptors(t *testing.T) {
 	for _, victim := range []int{0, 1} {
 		t.Run(fmt.Sprint(victim), func(t *testing.T) {
-			j := startJob(t, 0, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b")
-			before := descriptorsOf(t, j[victim].pid)
+			j := startJob(t, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b")
+			before := descriptorsOf(t, j[victim].Pid())
 			for spare := 0; ; spare++ {
 				require.Less(t, spare, 30)
 				j[victim].limit(unix.RLIMIT_NOFILE, uint64(len(before)+spare))
@@ -195,7 +195,7 @@ func TestRunningOutOfDescriptors(t *testing.T) {
 					outcome = j.do(order{Do: "sum", N: 70_001})[victim]
 				}
 				j.must(order{Do: "close"})
-				require.Equal(t, before, descriptorsOf(t, j[victim].pid), "with %d to spare", spare)
+				require.Equal(t, before, descriptorsOf(t, j[victim].Pid()), "with %d to spare", spare)
 				if outcome.Err == "" {
 					require.Positive(t, spare)
 					return

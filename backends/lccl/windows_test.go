@@ -175,7 +175,7 @@ func onEachPath(t *testing.T, test func(t *testing.T, j job, open string)) {
 		{"mapped", "LCCL_TRANSPORT=shm", "allocate"}, {"unix", "LCCL_TRANSPORT=shm", "register"}, {"tcp", "LCCL_TRANSPORT=tcp", "allocate"},
 	} {
 		t.Run(path.name, func(t *testing.T) {
-			j := startJob(t, 0, path.setting, path.setting, path.setting)
+			j := startJob(t, path.setting, path.setting, path.setting)
 			j.must(connectOrder)
 			test(t, j, path.open)
 		})
@@ -224,17 +224,16 @@ func TestStoppedTargetIsAwaitedUnlessItIsMapped(t *testing.T) {
 	const words = 1 << 19 // more than a socket holds
 	onEachPath(t, func(t *testing.T, j job, open string) {
 		j.must(order{Do: open, N: words})
-		require.NoError(t, unix.Kill(j[1].pid, unix.SIGSTOP))
-		require.NoError(t, unix.Waitid(unix.P_PID, j[1].pid, new(unix.Siginfo), unix.WSTOPPED, nil))
+		j[1].stop()
 		j[0].must(order{Do: "fill", N: 2})
 		j[2].must(order{Do: "begin a get", N: 1})
 		j[0].tell(order{Do: "fill", N: 1})
 		if strings.HasSuffix(t.Name(), "mapped") {
 			require.Empty(t, j[0].hear().Err)
-			require.NoError(t, unix.Kill(j[1].pid, unix.SIGCONT))
+			j[1].resume()
 		} else {
 			assert.Equal(t, []int{1}, j[2].must(order{Do: "call the roll"}).Ranks)
-			require.NoError(t, unix.Kill(j[1].pid, unix.SIGCONT))
+			j[1].resume()
 			require.Empty(t, j[0].hear().Err)
 		}
 		j[2].must(order{Do: "finish"})
@@ -245,7 +244,7 @@ func TestStoppedTargetIsAwaitedUnlessItIsMapped(t *testing.T) {
 
 // switches counts the times that a process's threads have gone to sleep, or been made to wait.
 func (p *process) switches() (total int) {
-	threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", p.pid))
+	threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", p.Pid()))
 	require.NoError(p.t, err)
 	for _, thread := range threads {
 		status, _ := os.ReadFile(thread) // the thread may have ended
@@ -260,7 +259,7 @@ func (p *process) switches() (total int) {
 func TestWindowsIdleAndLeakNothing(t *testing.T) {
 	onEachPath(t, func(t *testing.T, j job, open string) {
 		j.must(order{Do: "close"})
-		before := descriptorsOf(t, j[1].pid)
+		before := descriptorsOf(t, j[1].Pid())
 		j.must(connectOrder)
 		j.must(order{Do: open, N: 1000})
 		j[0].must(order{Do: "fill", N: 1})
@@ -273,13 +272,13 @@ func TestWindowsIdleAndLeakNothing(t *testing.T) {
 		j.must(order{Do: "close"})
 		assert.Equal(t, 999, j[1].must(order{Do: "add up"}).N)
 		j.must(order{Do: "release"})
-		assert.Equal(t, before, descriptorsOf(t, j[1].pid))
+		assert.Equal(t, before, descriptorsOf(t, j[1].Pid()))
 		assert.Zero(t, j[1].mappings())
 	})
 }
 
 func TestWindowWithoutMemoryIsAnError(t *testing.T) {
-	j := startJob(t, 0, "", "", "")
+	j := startJob(t, "", "", "")
 	j.must(connectOrder)
 	for _, r := range j.do(order{Do: "allocate", N: 1 << 42}) {
 		assert.Equal(t, backends.ErrSystem.Error(), r.Class, r.Err)

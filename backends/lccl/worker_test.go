@@ -11,10 +11,9 @@ import (
 	"runtime/debug"
 	"strings"
 	"syscall"
-	"testing"
 	"time"
 
-	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/tuning"
@@ -106,19 +105,17 @@ type worker struct {
 	resume  func() error
 }
 
-const workerVariable = "LCCL_TEST_WORKER"
-
-// TestWorker is the main function of the processes that other tests start.
-func TestWorker(t *testing.T) {
-	if os.Getenv(workerVariable) == "" {
-		t.Skip("other tests run this in a process of its own")
-	}
+// runWorker is the main function of the processes that tests start.
+func runWorker(args []string) error {
 	table := tuning.Default
 	w := &worker{engine: &engine{tuning: &table}}
-	require.NoError(t, json.Unmarshal([]byte(os.Getenv(workerVariable)), w))
-	client, err := store.Open(t.Context(), "file://"+w.StorePath, w.Rank)
-	require.NoError(t, err)
-	defer client.Close()
+	if err := json.Unmarshal([]byte(args[0]), w); err != nil {
+		return err
+	}
+	client, err := store.Open(context.Background(), "file://"+w.StorePath, w.Rank)
+	if err != nil {
+		return err
+	}
 	w.store = client
 	debug.SetGCPercent(-1) // a finalizer must not hide a leak
 	syscall.CloseOnExec(3)
@@ -132,9 +129,11 @@ func TestWorker(t *testing.T) {
 				r.Class, r.Ranks = fault.Class.Error(), fault.Ranks
 			}
 		}
-		require.NoError(t, replies.Encode(r))
+		if err := replies.Encode(r); err != nil {
+			return err
+		}
 	}
-	require.NoError(t, w.follow(order{Do: "close"}, nil))
+	return errors.Join(w.follow(order{Do: "close"}, nil), client.Close(), goleak.Find())
 }
 
 func readOrders(orders chan<- order) {
@@ -191,10 +190,6 @@ func (w *worker) follow(o order, r *reply) error {
 			return err
 		}
 		r.N = child.Process.Pid
-	case "ip":
-		if out, err := exec.Command("ip", strings.Fields(o.Text)...).CombinedOutput(); err != nil {
-			return fmt.Errorf("ip %s: %w: %s", o.Text, err, out)
-		}
 	case "set":
 		name, value, _ := strings.Cut(o.Text, "=")
 		return os.Setenv(name, value)

@@ -8,6 +8,7 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 // split reverses the order of the ranks.
@@ -92,7 +93,7 @@ func TestShrinkConnectsAnewIfAnyRankHasLostItsCommunicator(t *testing.T) {
 }
 
 func TestShrinkConnectsAnewOnAnOldNCCL(t *testing.T) {
-	if gpusim.InChild(t, "GPUSIM_NCCL_VERSION=22705") {
+	if subprocess.Alone(t, "GPUSIM_NCCL_VERSION=22705") {
 		require.Equal(t, []int{0, 1}, shrinkPastRank1(t, func() {}))
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 func TestRanksThatShareAGPUAreRefused(t *testing.T) {
@@ -23,7 +24,7 @@ func TestRanksThatShareAGPUAreRefused(t *testing.T) {
 }
 
 func TestANewNCCLMayShareAGPU(t *testing.T) {
-	if gpusim.InChild(t, "GPUSIM_NCCL_VERSION=23000", "NCCL_MULTI_RANK_GPU_ENABLE=1") {
+	if subprocess.Alone(t, "GPUSIM_NCCL_VERSION=23000", "NCCL_MULTI_RANK_GPU_ENABLE=1") {
 		w := newWorld(t, map[string]string{"NCCL_MULTI_RANK_GPU_ENABLE": "1"}, 1, 1)
 		w.requireSum(w.start(), 22)
 	}
@@ -50,14 +51,14 @@ func TestAnInitThatNeverEndsTimesOut(t *testing.T) {
 
 func TestAPeerDiesDuringInit(t *testing.T) {
 	w := &world{t: t, backend: newBackend(t)}
-	id, err := hex.DecodeString(gpusim.Role())
+	id, err := hex.DecodeString(subprocess.Role())
 	require.NoError(t, err)
 	me := 1
 	if len(id) == 0 {
 		me = 0
 		id, err = w.backend.NewUniqueID()
 		require.NoError(t, err)
-		peer, err := gpusim.StartChild(t, hex.EncodeToString(id), nil)
+		peer, err := subprocess.Rerun(t, hex.EncodeToString(id), nil)
 		require.NoError(t, err)
 		t.Cleanup(func() {
 			output, err := peer.Wait(hang)

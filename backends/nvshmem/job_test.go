@@ -22,6 +22,7 @@ import (
 	"lccl/backends/nvshmem"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 // hang is how long anything may take before it counts as never ending.
@@ -56,7 +57,7 @@ type rank struct {
 
 // run runs body in each rank's process. Those run the calling test again, up to this call.
 func (j job) run(t *testing.T, body func(r *rank)) {
-	if gpusim.Role() != "" {
+	if subprocess.Role() != "" {
 		r := j.enter(t)
 		if body(r); j.killed == 0 {
 			r.meet("the end")
@@ -69,13 +70,13 @@ func (j job) run(t *testing.T, body func(r *rank)) {
 	id, err := backend.NewUniqueID()
 	require.NoError(t, err)
 	common := []string{smallReserve, overLoopback, "JOB_ID=" + hex.EncodeToString(id), "JOB_DIRECTORY=" + t.TempDir()}
-	var children []*gpusim.Child
+	var children []*subprocess.Process
 	for me := range j.size {
 		env := common
 		if j.env != nil {
 			env = append(env, j.env(me)...)
 		}
-		child, err := gpusim.StartChild(t, strconv.Itoa(me), env)
+		child, err := subprocess.Rerun(t, strconv.Itoa(me), env)
 		require.NoError(t, err)
 		children = append(children, child)
 	}
@@ -92,7 +93,7 @@ func (j job) run(t *testing.T, body func(r *rank)) {
 
 func (j job) enter(t *testing.T) *rank {
 	gpusim.Load(t, doubles...)
-	me, err := strconv.Atoi(gpusim.Role())
+	me, err := strconv.Atoi(subprocess.Role())
 	require.NoError(t, err)
 	ctx, cancel := context.WithTimeout(context.Background(), hang)
 	t.Cleanup(cancel)

@@ -18,11 +18,12 @@ import (
 	"lccl/backends/nvshmem"
 	"lccl/backends/nvshmem/internal/library"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 func TestNewOpensNothing(t *testing.T) {
-	if gpusim.Role() == "" {
-		child, err := gpusim.StartChild(t, "alone", gpusim.Env(t, doubles...))
+	if subprocess.Role() == "" {
+		child, err := subprocess.Rerun(t, "alone", gpusim.Env(t, doubles...))
 		require.NoError(t, err)
 		output, err := child.Wait(hang)
 		require.NoError(t, err, output)

@@ -3,6 +3,7 @@ package chaos
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -21,6 +22,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/internal/subprocess"
 )
 
 var (
@@ -57,7 +59,7 @@ type round struct {
 	plan
 	t        *testing.T
 	hosts    hosts
-	workers  []*exec.Cmd
+	workers  []*subprocess.Process
 	orders   []io.Writer
 	events   chan event
 	history  []event
@@ -70,15 +72,11 @@ func start(t *testing.T, p plan) *round {
 	if p.Harm.isToNetwork() {
 		r.hosts, url = cabledHosts(t), "file://"+filepath.Join(t.TempDir(), "store")
 	} else {
-		here := newHost(t, false)
-		r.hosts, url = hosts{here, here}, serveStore(t) // a frozen rank could hold a file's lock
+		url = serveStore(t) // a frozen rank could hold a file's lock
 	}
 	encoded, err := json.Marshal(p)
 	require.NoError(t, err)
-	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "LCCL_") })
-	env = append(env, planVariable+"="+string(encoded), storeVariable+"="+url,
-		fmt.Sprint("LCCL_TLS=", p.TLS), "LCCL_HEARTBEAT_TIMEOUT=2",
-		"GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	env := []string{fmt.Sprint("LCCL_TLS=", p.TLS), "LCCL_HEARTBEAT_TIMEOUT=2", "GORACE=atexit_sleep_ms=0 halt_on_error=1"}
 	if !p.Harm.isToNetwork() {
 		env = append(env, "LCCL_SOCKET_IFNAME=lo")
 	}
@@ -86,7 +84,10 @@ func start(t *testing.T, p plan) *round {
 		env = append(env, "LCCL_TRANSPORT=tcp")
 	}
 	for rank, host := range p.Hosts {
-		r.startWorker(rank, slices.Concat(env, []string{fmt.Sprint("RANK=", rank), fmt.Sprint("LCCL_HOST_ID=", host)}))
+		cmd := subprocess.Self("worker", string(encoded), strconv.Itoa(rank), url)
+		cmd.Env = slices.DeleteFunc(cmd.Env, func(v string) bool { return strings.HasPrefix(v, "LCCL_") })
+		cmd.Env = slices.Concat(cmd.Env, env, []string{fmt.Sprint("LCCL_HOST_ID=", host)})
+		r.startWorker(rank, cmd)
 	}
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -99,17 +100,18 @@ func start(t *testing.T, p plan) *round {
 	return r
 }
 
-func (r *round) startWorker(rank int, env []string) {
-	cmd := exec.Command(os.Args[0])
-	var complaints bytes.Buffer
-	cmd.Env, cmd.Stderr, cmd.SysProcAttr = env, &complaints, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+func (r *round) startWorker(rank int, cmd *exec.Cmd) {
 	orders, err := cmd.StdinPipe()
 	require.NoError(r.t, err)
-	output, err := cmd.StdoutPipe()
+	output, theirs, err := os.Pipe()
 	require.NoError(r.t, err)
-	require.NoError(r.t, r.hosts[r.Hosts[rank]].do(cmd.Start))
-	r.workers, r.orders = append(r.workers, cmd), append(r.orders, orders)
+	cmd.Stdout = theirs
+	worker, err := r.hosts[r.Hosts[rank]].Start(cmd)
+	require.NoError(r.t, errors.Join(err, theirs.Close()))
+	r.t.Cleanup(worker.Kill)
+	r.workers, r.orders = append(r.workers, worker), append(r.orders, orders)
 	go func() {
+		defer output.Close()
 		for decoder := json.NewDecoder(output); ; {
 			var e event
 			if decoder.Decode(&e) != nil {
@@ -117,8 +119,8 @@ func (r *round) startWorker(rank int, env []string) {
 			}
 			r.events <- e
 		}
-		_ = cmd.Wait() // a crash shows in the complaints
-		r.events <- event{Rank: rank, At: time.Now(), What: hasExited, Text: complaints.String()}
+		complaints, _ := worker.Wait(hang) // a crash shows in the complaints
+		r.events <- event{Rank: rank, At: time.Now(), What: hasExited, Text: complaints}
 	}()
 }
 
@@ -148,9 +150,8 @@ func (r *round) await(ranks []int, kinds ...string) {
 }
 
 func (r *round) collectStacks() {
-	for rank := range r.workers {
-		r.signal(rank, syscall.SIGQUIT)
-		r.signal(rank, syscall.SIGCONT)
+	for _, worker := range r.workers {
+		worker.Quit()
 	}
 	for limit := time.After(2 * time.Second); ; {
 		select {
@@ -162,9 +163,6 @@ func (r *round) collectStacks() {
 	}
 }
 
-// signal does nothing to a worker that has exited.
-func (r *round) signal(rank int, s syscall.Signal) { _ = r.workers[rank].Process.Signal(s) }
-
 // nudge moves workers on: to start, then to finish, then to close.
 func (r *round) nudge(ranks []int) {
 	for _, rank := range ranks {
@@ -174,7 +172,7 @@ func (r *round) nudge(ranks []int) {
 
 func (r *round) awaitStop(rank int) {
 	require.Eventually(r.t, func() bool {
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", r.workers[rank].Process.Pid))
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", r.workers[rank].Pid()))
 		return bytes.Contains(status, []byte("(stopped)"))
 	}, hang, time.Millisecond)
 }
@@ -210,15 +208,15 @@ func (r *round) harm() (heal func()) {
 	if r.Phase != waiting {
 		r.await([]int{r.Victim}, isHarmed)
 	} else if time.Sleep(r.Delay); r.Harm == kill {
-		r.signal(r.Victim, syscall.SIGKILL)
+		r.workers[r.Victim].Signal(syscall.SIGKILL)
 	}
-	heal = func() { r.signal(r.Victim, syscall.SIGCONT) }
+	heal = func() { r.workers[r.Victim].Signal(syscall.SIGCONT) }
 	switch r.Harm {
 	case cut:
 		// Without ARP, packets vanish. A host whose link is down knows it, and at start-up blames itself.
 		if h := r.hosts[r.Hosts[r.Victim]]; r.Phase != starting && r.Seed%2 == 0 {
-			h.ip("link set dev cable down")
-			return func() { h.ip("link set dev cable up") }
+			h.Run("ip link set dev cable down")
+			return func() { h.Run("ip link set dev cable up") }
 		}
 		r.hosts.arp("off")
 		return func() { r.hosts.arp("on") }

@@ -21,23 +21,25 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/subprocess"
 	pg "lccl/processgroup"
 	"lccl/store"
 )
 
-const planVariable, storeVariable = "LCCL_TEST_CHAOS_PLAN", "LCCL_TEST_CHAOS_STORE"
-
 func TestMain(m *testing.M) {
-	if encoded := os.Getenv(planVariable); encoded != "" {
-		w := &worker{orders: bufio.NewScanner(os.Stdin)}
-		w.rank, _ = strconv.Atoi(os.Getenv("RANK"))
-		if err := json.Unmarshal([]byte(encoded), &w.plan); err != nil {
-			panic(err)
-		}
-		w.main()
-		return
-	}
+	subprocess.Main(subprocess.Mains{"worker": runWorker})
 	m.Run()
+}
+
+// runWorker's arguments are the plan, the rank and the store's URL.
+func runWorker(args []string) error {
+	w := &worker{orders: bufio.NewScanner(os.Stdin), storeURL: args[2]}
+	w.rank, _ = strconv.Atoi(args[1])
+	err := json.Unmarshal([]byte(args[0]), &w.plan)
+	if err == nil {
+		w.main()
+	}
+	return err
 }
 
 // An event is what a worker tells its round.
@@ -67,8 +69,9 @@ const (
 // A worker is one rank. It runs operations, and shrinks after each failure, until all its group are told to finish.
 type worker struct {
 	plan
-	rank   int
-	orders *bufio.Scanner
+	rank     int
+	storeURL string
+	orders   *bufio.Scanner
 
 	telling          sync.Mutex
 	finishing, isOdd atomic.Bool
@@ -171,7 +174,7 @@ func (w *worker) live() *pg.Group {
 
 func (w *worker) join(ctx context.Context) (*pg.Group, error) {
 	const client = 1 // rank 0 would serve the store, which here is the round's job
-	s, err := store.Open(ctx, os.Getenv(storeVariable), client)
+	s, err := store.Open(ctx, w.storeURL, client)
 	if err != nil {
 		return nil, err
 	}

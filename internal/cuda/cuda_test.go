@@ -15,6 +15,7 @@ import (
 	"lccl/backends"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 func TestDeclarationsAreNVIDIAs(t *testing.T) {
@@ -34,7 +35,7 @@ func TestNoDriverIsAClearError(t *testing.T) {
 	if _, err := os.Stat("/proc/driver/nvidia"); err == nil {
 		t.Skip("this machine has a driver")
 	}
-	if gpusim.InChild(t, "LD_LIBRARY_PATH=") {
+	if subprocess.Alone(t, "LD_LIBRARY_PATH=") {
 		_, err := cuda.Open(0)
 		require.ErrorIs(t, err, backends.ErrUnsupported)
 		require.ErrorContains(t, err, "there is no usable NVIDIA driver: libcuda.so.1")
@@ -42,7 +43,7 @@ func TestNoDriverIsAClearError(t *testing.T) {
 }
 
 func TestNoDeviceIsAClearError(t *testing.T) {
-	if gpusim.InChild(t, "GPUSIM_DEVICES=0", "CUDA_VISIBLE_DEVICES=") {
+	if subprocess.Alone(t, "GPUSIM_DEVICES=0", "CUDA_VISIBLE_DEVICES=") {
 		gpusim.Load(t)
 		_, err := cuda.Count()
 		require.ErrorIs(t, err, backends.ErrUnsupported)
@@ -151,7 +152,7 @@ func TestAnotherProcessMapsABlock(t *testing.T) {
 		require.NoError(t, err)
 		_, err = cuda.Import(handle)
 		require.ErrorIs(t, err, backends.ErrSystem, "a process cannot open its own handle")
-		gpusim.InChild(t, "CUDA_TEST_HANDLE="+hex.EncodeToString(handle[:]))
+		subprocess.Alone(t, "CUDA_TEST_HANDLE="+hex.EncodeToString(handle[:]))
 		require.Equal(t, "pong", string(g.Read(p.Add(996), 4)))
 		return cuda.Free(p)
 	}))

@@ -18,6 +18,7 @@ import (
 	"lccl/backends"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 	pg "lccl/processgroup"
 	"lccl/store"
 )
@@ -73,7 +74,7 @@ func (j job) doubles() []gpusim.Double {
 }
 
 func (j job) run(t *testing.T, program func(*rank)) {
-	if gpusim.Role() != "" {
+	if subprocess.Role() != "" {
 		program(j.join(t))
 		return
 	}
@@ -85,14 +86,14 @@ func (j job) run(t *testing.T, program func(*rank)) {
 	shared := []string{"GPUJOBS_FOLDER=" + t.TempDir(), "LCCL_CUDA_BACKEND=" + j.backend, "LCCL_SOCKET_IFNAME=lo"}
 	// A driver that loads a kernel at its first launch may wait for a stream that the test holds.
 	shared = append(shared, "CUDA_MODULE_LOADING=EAGER")
-	var children [size]*gpusim.Child
+	var children [size]*subprocess.Process
 	for r := range children {
 		env := shared
 		if j.env != nil {
 			env = slices.Concat(env, j.env(r))
 		}
 		var err error
-		children[r], err = gpusim.StartChild(t, strconv.Itoa(r), env)
+		children[r], err = subprocess.Rerun(t, strconv.Itoa(r), env)
 		require.NoError(t, err)
 	}
 	for r, child := range children {
@@ -131,7 +132,7 @@ func (j job) join(t *testing.T) *rank {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*hang)
 	t.Cleanup(cancel)
 	r := &rank{Assertions: require.New(t), job: j, t: t, ctx: ctx, folder: os.Getenv("GPUJOBS_FOLDER")}
-	r.me, _ = strconv.Atoi(gpusim.Role())
+	r.me, _ = strconv.Atoi(subprocess.Role())
 	gpusim.Load(t, j.doubles()...)
 	if j.backend != "nvshmem" { // whose world lasts as long as the process
 		gpusim.CheckLeaks(t)

@@ -12,6 +12,7 @@ import (
 	"lccl/backends"
 	"lccl/backends/backendtest"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 // Options describes the backend under test, and where its ranks are. There are at most 6.
@@ -43,7 +44,7 @@ type Options struct {
 // Run checks a backend against the contract of package backends. A rank's process runs
 // the calling test again, up to this call, so that test calls Run once and does little else.
 func Run(t *testing.T, o Options) {
-	if gpusim.Role() != "" {
+	if subprocess.Role() != "" {
 		serve(t, o)
 		return
 	}

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 // hang is how long a rank's process may take over anything. It outlasts the suite's own deadlines.
@@ -34,7 +34,7 @@ type seat struct {
 }
 
 type process struct {
-	child  *gpusim.Child
+	child  *subprocess.Process
 	client *rpc.Client
 }
 
@@ -61,7 +61,7 @@ func (p *pool) process(b *backend, rank int) (*process, error) {
 	if p.Env != nil {
 		env = p.Env(s.rank)
 	}
-	child, err := gpusim.StartChild(p.t, strconv.Itoa(s.rank), env, theirs)
+	child, err := subprocess.Rerun(p.t, strconv.Itoa(s.rank), env, theirs)
 	if err != nil {
 		ours.Close()
 		return nil, err

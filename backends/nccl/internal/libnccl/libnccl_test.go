@@ -17,6 +17,7 @@ import (
 	"lccl/backends/nccl/internal/libnccl"
 	"lccl/internal/gpusim"
 	"lccl/internal/poll"
+	"lccl/internal/subprocess"
 )
 
 func TestDeclarationsAreNVIDIAs(t *testing.T) {
@@ -33,7 +34,7 @@ func TestDeclarationsAreNVIDIAs(t *testing.T) {
 
 func TestTheRealLibraryHasEverySymbol(t *testing.T) {
 	nvidia := gpusim.NVIDIA(t)
-	if !gpusim.InChild(t, "LD_LIBRARY_PATH="+filepath.Join(nvidia, "lib")) {
+	if !subprocess.Alone(t, "LD_LIBRARY_PATH="+filepath.Join(nvidia, "lib")) {
 		return
 	}
 	library, err := libnccl.Load()
@@ -46,7 +47,7 @@ func TestTheRealLibraryHasEverySymbol(t *testing.T) {
 
 func TestLoadingIsTriedAgain(t *testing.T) {
 	gpusim.Need(t)
-	if !gpusim.InChild(t, "LD_LIBRARY_PATH=") {
+	if !subprocess.Alone(t, "LD_LIBRARY_PATH=") {
 		return
 	}
 	_, err := libnccl.Load()
@@ -63,7 +64,7 @@ func TestLoadingIsTriedAgain(t *testing.T) {
 
 func TestAnOldLibraryIsRefused(t *testing.T) {
 	gpusim.Need(t, gpusim.NCCL)
-	if gpusim.InChild(t, "GPUSIM_NCCL_VERSION=21701") {
+	if subprocess.Alone(t, "GPUSIM_NCCL_VERSION=21701") {
 		_, err := libnccl.Load()
 		require.ErrorIs(t, err, backends.ErrUnsupported)
 		require.Regexp(t, `needs NCCL 2\.18\.0 or later, but .*libnccl\.so\.2 is 2\.17\.1`, err)

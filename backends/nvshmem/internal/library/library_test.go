@@ -12,26 +12,15 @@ import (
 	"lccl/backends"
 	"lccl/backends/nvshmem/internal/library"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 func TestDeclarationsAreNVIDIAs(t *testing.T) { gpusim.CheckABI(t, "testdata/abi.cpp") }
 
-// inChild runs the calling test again in a new process, where it returns true.
-func inChild(t *testing.T, env ...string) bool {
-	if gpusim.Role() != "" {
-		return true
-	}
-	child, err := gpusim.StartChild(t, "alone", env)
-	require.NoError(t, err)
-	output, err := child.Wait(2 * time.Minute)
-	require.NoError(t, err, output)
-	return false
-}
-
 // NVIDIA's library gets as far as its bootstrap, which reads the structs. It cannot use the driver's double.
 func TestNVIDIAsLibraryHasTheSymbolsAndFailsWithoutExiting(t *testing.T) {
 	gpusim.Need(t)
-	if !inChild(t, "LD_LIBRARY_PATH="+filepath.Join(gpusim.NVIDIA(t), "lib"), "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME=lo") {
+	if !subprocess.Alone(t, "LD_LIBRARY_PATH="+filepath.Join(gpusim.NVIDIA(t), "lib"), "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME=lo") {
 		return
 	}
 	lib, err := library.Open()
@@ -55,7 +44,7 @@ func TestNVIDIAsLibraryHasTheSymbolsAndFailsWithoutExiting(t *testing.T) {
 
 func TestAStartThatAPEMissesTimesOut(t *testing.T) {
 	gpusim.Need(t, gpusim.NVSHMEM)
-	if !inChild(t) {
+	if !subprocess.Alone(t) {
 		return
 	}
 	lib, err := library.Open()
@@ -72,11 +61,11 @@ func TestAStartThatAPEMissesTimesOut(t *testing.T) {
 // Otherwise the other tests would not show that the backend avoids such calls.
 func TestTheDoubleExitsOnACallBeforeTheStart(t *testing.T) {
 	gpusim.Need(t, gpusim.NVSHMEM)
-	if gpusim.Role() != "" {
+	if subprocess.Role() != "" {
 		gpusim.NVSHMEM.Call("nvshmem_malloc", 8)
 		return
 	}
-	child, err := gpusim.StartChild(t, "alone", nil)
+	child, err := subprocess.Rerun(t, "alone", nil)
 	require.NoError(t, err)
 	output, err := child.Wait(time.Minute)
 	require.EqualError(t, err, "exit status 255")
@@ -91,7 +80,7 @@ func TestALibraryThatLacksASymbolIsRefused(t *testing.T) {
 	require.NoError(t, err)
 	directory := t.TempDir()
 	require.NoError(t, os.WriteFile(filepath.Join(directory, gpusim.NVSHMEM.Soname), other, 0o600))
-	if inChild(t, "LD_LIBRARY_PATH="+directory) {
+	if subprocess.Alone(t, "LD_LIBRARY_PATH="+directory) {
 		_, err := library.Open()
 		require.ErrorIs(t, err, backends.ErrUnsupported)
 		require.ErrorContains(t, err, "it lacks nvshmemx_")

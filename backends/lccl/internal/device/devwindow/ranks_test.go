@@ -18,6 +18,7 @@ import (
 	"lccl/backends/lccl"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 	"lccl/store"
 )
 
@@ -51,7 +52,7 @@ type rank struct {
 // run runs body on each rank, in child processes that run the test again.
 func (p placement) run(t *testing.T, body func(*rank)) {
 	p.doubles = append(p.doubles, gpusim.Kernels)
-	if role := gpusim.Role(); role != "" {
+	if role := subprocess.Role(); role != "" {
 		p.serve(t, role, body)
 		return
 	}
@@ -62,7 +63,7 @@ func (p placement) run(t *testing.T, body func(*rank)) {
 	var waiting sync.WaitGroup
 	defer waiting.Wait()
 	for process := range p.processes[len(p.processes)-1] + 1 {
-		child, err := gpusim.StartChild(t, strconv.Itoa(process), env)
+		child, err := subprocess.Rerun(t, strconv.Itoa(process), env)
 		require.NoError(t, err)
 		waiting.Go(func() {
 			if output, err := child.Wait(2 * patience); process+1 == p.killed {
