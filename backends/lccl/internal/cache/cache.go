@@ -1,4 +1,3 @@
-// Package cache moves memory with an eye to the processor's caches.
 package cache
 
 import (

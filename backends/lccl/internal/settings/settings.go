@@ -1,4 +1,3 @@
-// Package settings reads the engine's LCCL_* variables.
 package settings
 
 import (

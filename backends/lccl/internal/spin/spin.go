@@ -1,4 +1,3 @@
-// Package spin decides how a rank passes the time until a peer answers.
 package spin
 
 import (

@@ -1,4 +1,3 @@
-// Package workers lends idle cores to a rank that has much memory to move.
 package workers
 
 import (
