@@ -48,7 +48,7 @@ def measure(args: argparse.Namespace, switch: str, network: Network) -> dict[str
     command += [f"-rtt={network.rtt_ms:f}ms", sys.executable]
     command += [str(Path(__file__).with_name("hosts_rank.py")), str(args.rounds), *args.rows]
     print(f"\n{network}\n{'':24}{'lccl':>10}" + "".join(f"{name:>19}" for name in OTHERS))
-    found = {}
+    found: dict[str, dict[str, float]] = {}
     # The hosts have no name server, of which torch's store would warn.
     settings = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=settings) as job:

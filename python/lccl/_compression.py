@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+from torch.distributed.distributed_c10d import _rank_not_in_group
 
 from lccl import _shim
 from lccl._groups import resolve
@@ -28,7 +30,7 @@ def all_reduce(
     if compress not in (None, "int8"):
         raise ValueError(f"lccl: compress must be 'int8' or None, not {compress!r:.40}")
     work: dist.Work | None
-    if compress is None or group == dist.GroupMember.NON_GROUP_MEMBER:
+    if compress is None or _rank_not_in_group(group):
         work = dist.all_reduce(tensor, op, group, async_op)
         return work
     if not isinstance(tensor, Tensor):
@@ -71,7 +73,7 @@ class Int8State:
         if saved["default_group"]:
             self.process_group = None
 
-    def _residual_of(self, bucket: dist.GradBucket) -> Tensor:
+    def _residual_of(self, bucket: GradBucket) -> Tensor:
         """Return the bucket's residual. When DDP regroups the parameters, theirs move with them."""
         parameters = bucket.parameters()
         numbers = tuple(self._numbers.setdefault(p, len(self._numbers)) for p in parameters)
@@ -93,7 +95,7 @@ class Int8State:
         return residual
 
 
-def int8_hook(state: Int8State, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def int8_hook(state: Int8State, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Average DDP's gradients by the int8 all-reduce, with error feedback.
 
     Use it as `model.register_comm_hook(lccl.Int8State(), lccl.int8_hook)`.

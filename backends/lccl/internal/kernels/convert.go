@@ -39,7 +39,7 @@ func convert[To, From float](dst []To, src []From, nan To) {
 	dst = dst[:len(src)]
 	for i, v := range src {
 		dst[i] = To(v)
-		if v != v {
+		if math.IsNaN(float64(v)) {
 			dst[i] = nan
 		}
 	}

@@ -49,9 +49,11 @@ func eachStep(name string, n int, step func()) {
 	line("CBNZ %s, %s", stepsLeft, name)
 }
 
-// next reads n bytes at address, and moves that past them. put writes them.
-func next(to vector, address string, n int)  { line("VLD1.P %d(%s), %s", n, address, list(to, n)) }
-func put(from vector, address string, n int) { line("VST1.P %s, %d(%s)", list(from, n), n, address) }
+// next reads n bytes at address, and moves that past them.
+func next(to vector, address string, n int) { line("VLD1.P %d(%s), %s", n, address, list(to, n)) }
+
+// put writes n bytes to the first slice, and moves past them.
+func put(from vector, n int) { line("VST1.P %s, %d(%s)", list(from, n), n, firstSlice) }
 
 func widenKernel(f format) {
 	blockKernel("widen"+f.name, "dst []float32", "src []byte")
@@ -66,7 +68,7 @@ func widenKernel(f format) {
 				set(accs+i, "VFCVTN2", doubles, elements+2*i+1)
 			}
 		}
-		put(accs, firstSlice, 8*4)
+		put(accs, 8*4)
 	})
 	line("RET")
 }
@@ -87,7 +89,7 @@ func narrowKernel(f format) {
 		for i := range vector(8 * f.size / vectorBytes) {
 			f.narrow(elements+i, accs+i)
 		}
-		put(elements, firstSlice, 8*f.size)
+		put(elements, 8*f.size)
 	})
 	line("RET")
 }
@@ -132,7 +134,7 @@ func encodeKernel() {
 		set(values, "VUZP1", halves, values, values+1)
 		set(values+2, "VUZP1", halves, values+2, values+3)
 		set(values, "VUZP1", bytes, values, values+2)
-		put(values, firstSlice, stepLen)
+		put(values, stepLen)
 	})
 	line("RET")
 }
@@ -171,7 +173,7 @@ func addDecodedKernel() {
 			set(decoded, "VFMUL", singles, decoded, weight)
 			set(accs+i, "VFADD", singles, accs+i, decoded)
 		}
-		put(accs, firstSlice, stepLen*4)
+		put(accs, stepLen*4)
 	})
 	line("RET")
 }
@@ -190,7 +192,7 @@ func finiteKernels() {
 			set(temp, "VFACGT", singles, infinities, values+i)
 			set(accs+i, "VBIT", bytes, values+i, temp)
 		}
-		put(accs, firstSlice, stepLen*4)
+		put(accs, stepLen*4)
 	})
 	line("RET")
 
@@ -202,7 +204,7 @@ func finiteKernels() {
 			set(temp, "VFACGT", singles, infinities, v)
 			set(v, "VAND", bytes, v, temp)
 		}
-		put(values, firstSlice, stepLen*4)
+		put(values, stepLen*4)
 	})
 	line("RET")
 }
