@@ -151,7 +151,7 @@ test-quick:
 test-go: $(VENV)/.torch redis gpu-downloads
 	$(RACE_TEST) $(filter-out $(SERIAL_PACKAGES),$(GO_PACKAGES))
 	$(GO_TEST) -gcflags=-d=checkptr $(SERIAL_PACKAGES)
-	$(GO_TEST) -run='TestManyHosts|$(STRESS_TESTS)' ./backends/lccl # it compares its sizes
+	$(GO_TEST) -run='$(STRESS_TESTS)' ./backends/lccl
 
 test-python: dev redis
 	@$(MAKE) $(SIDE_BY_SIDE) test-programs test-ranks

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -16,6 +15,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl"
+	"lccl/internal/subprocess"
 )
 
 const (
@@ -26,9 +26,7 @@ const (
 )
 
 func TestMain(m *testing.M) {
-	if role := os.Getenv(childVariable); role != "" {
-		os.Exit(runChild(role))
-	}
+	subprocess.Main(subprocess.Mains{"ranks": runProcess})
 	goleak.VerifyTestMain(m)
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -18,15 +17,12 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl"
+	"lccl/internal/subprocess"
 	"lccl/internal/unavailable"
 	"lccl/store"
 )
 
-const (
-	childVariable = "CLIQUE_TEST_PROCESS"
-	storeVariable = "CLIQUE_TEST_STORE"
-	doomedProcess = 2
-)
+const doomedProcess = 2
 
 // ranksOf places five ranks in three processes.
 var ranksOf = [][]int{{0, 3}, {1, 4}, {2}}
@@ -35,32 +31,28 @@ func TestRealProcesses(t *testing.T) {
 	unavailable.SkipIfQuick(t)
 	url := "file://" + filepath.Join(t.TempDir(), "store")
 	for range 2 { // the second job finds whatever the first left in the store
-		outputs, errs := together(len(ranksOf), func(i int) ([]byte, error) {
-			child := exec.CommandContext(within(t, 2*hang), os.Args[0])
-			child.Env = append(os.Environ(), childVariable+"="+strconv.Itoa(i), storeVariable+"="+url)
-			return child.CombinedOutput()
+		outputs, errs := together(len(ranksOf), func(i int) (string, error) {
+			child, err := subprocess.Start(subprocess.Self("ranks", strconv.Itoa(i), url))
+			if err != nil {
+				return "", err
+			}
+			return child.Wait(2 * hang)
 		})
 		require.NoError(t, errors.Join(errs[:doomedProcess]...), "%s", outputs)
 		assert.ErrorContains(t, errs[doomedProcess], "killed", "%s", outputs)
 	}
 }
 
-func runChild(role string) int {
+// runProcess's arguments are an index into ranksOf, and the store's URL.
+func runProcess(args []string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), hang)
 	defer cancel()
-	index, err := strconv.Atoi(role)
-	if err == nil {
-		err = runProcess(ctx, ranksOf[index])
-	}
+	index, err := strconv.Atoi(args[0])
 	if err != nil {
-		fmt.Println(err)
-		return 1
+		return err
 	}
-	return 0
-}
-
-func runProcess(ctx context.Context, ranks []int) error {
-	s, err := store.Open(ctx, os.Getenv(storeVariable), ranks[0])
+	ranks := ranksOf[index]
+	s, err := store.Open(ctx, args[1], ranks[0])
 	if err != nil {
 		return err
 	}

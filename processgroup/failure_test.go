@@ -3,10 +3,7 @@ package processgroup
 import (
 	"context"
 	"errors"
-	"os"
-	"os/exec"
 	"path/filepath"
-	"syscall"
 	"testing"
 	"time"
 
@@ -15,6 +12,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl"
+	"lccl/internal/subprocess"
 	"lccl/internal/unavailable"
 	"lccl/store"
 )
@@ -167,8 +165,6 @@ func TestEndingAGroupRacesWithItsUse(t *testing.T) {
 	}
 }
 
-const victimVariable = "PROCESSGROUP_TEST_VICTIM"
-
 // runVictim is the last rank of two groups, until it is killed.
 func runVictim(url string) error {
 	ctx := context.Background()
@@ -186,14 +182,16 @@ func runVictim(url string) error {
 }
 
 // startVictim returns a process, a group in which it is rank 1, and the others of a group in which it is rank 2.
-func startVictim(t *testing.T) (*os.Process, *Group, world) {
+func startVictim(t *testing.T) (*subprocess.Process, *Group, world) {
 	unavailable.SkipIfQuick(t)
 	url := "file://" + filepath.Join(t.TempDir(), "store")
-	victim := exec.CommandContext(t.Context(), os.Args[0])
-	victim.Env, victim.Stdout = append(os.Environ(), victimVariable+"="+url), os.Stderr
-	victim.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	require.NoError(t, victim.Start())
-	t.Cleanup(func() { assert.ErrorContains(t, victim.Wait(), "killed") })
+	victim, err := subprocess.Start(subprocess.Self("victim", url))
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		victim.Kill()
+		output, err := victim.Wait(hang)
+		assert.ErrorContains(t, err, "killed", output)
+	})
 	s, err := store.Open(t.Context(), url, 0)
 	require.NoError(t, err)
 	defer s.Close()
@@ -204,14 +202,14 @@ func startVictim(t *testing.T) (*os.Process, *Group, world) {
 	together(2, func(rank int) { all[rank], errs[rank] = New(t.Context(), s, rank, 3, Options{Timeout: hang}) })
 	require.NoError(t, errors.Join(errs...))
 	t.Cleanup(func() { all.close(t) })
-	return victim.Process, pair, all
+	return victim, pair, all
 }
 
 func TestADeathFailsTheGroupsOfThatProcessAndNoOther(t *testing.T) {
 	victim, pair, all := startVictim(t)
 	survivors := newWorld(t, 2)
 
-	require.NoError(t, victim.Kill())
+	victim.Kill()
 	all.each(func(g *Group) { assertFault(t, g.Do(t.Context(), Barrier()), backends.ErrDied, 2) })
 	assertFault(t, pair.Err(), backends.ErrPeerLost, 1)
 	survivors.assertUsable(t)
@@ -220,7 +218,7 @@ func TestADeathFailsTheGroupsOfThatProcessAndNoOther(t *testing.T) {
 
 func TestRanksThatNeverWaitLearnOfADeath(t *testing.T) {
 	victim, _, all := startVictim(t)
-	require.NoError(t, victim.Kill())
+	victim.Kill()
 	all.each(func(g *Group) {
 		var err error
 		for start := time.Now(); err == nil && time.Since(start) < hang; {
@@ -234,7 +232,7 @@ func TestRanksThatNeverWaitLearnOfADeath(t *testing.T) {
 
 func TestAnIdleGroupLearnsOfADeathWhenAsked(t *testing.T) {
 	victim, pair, _ := startVictim(t)
-	require.NoError(t, victim.Kill())
+	victim.Kill()
 	require.Eventually(t, func() bool { return pair.Err() != nil }, hang, time.Millisecond)
 	assertFault(t, pair.Err(), backends.ErrDied, 1)
 }

@@ -3,7 +3,6 @@ package processgroup
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"runtime/pprof"
 	"sync"
@@ -15,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"lccl/backends"
+	"lccl/internal/subprocess"
 	"lccl/store"
 )
 
@@ -26,10 +26,7 @@ const (
 )
 
 func TestMain(m *testing.M) {
-	if url := os.Getenv(victimVariable); url != "" {
-		fmt.Println(runVictim(url))
-		os.Exit(1)
-	}
+	subprocess.Main(subprocess.Mains{"victim": func(args []string) error { return runVictim(args[0]) }})
 	goleak.VerifyTestMain(m)
 }
 

@@ -21,10 +21,10 @@ import (
 // The caller therefore sends its rank and a token, and the listener, having checked that, answers
 // with another. Both are derived from the secret, and are good for that one socket.
 //
-// Only the two ends of a Unix socket see its bytes, so there is nothing to record and replay.
-// A stranger who takes over a name when its listener has closed learns only tokens for that
-// listener, so each socket needs a purpose or a secret that no earlier one has had.
-// A TLS handshake would add most of a millisecond for each rank of a new group.
+// Only the two ends of a Unix socket see its bytes, so a challenge would add nothing, and a TLS
+// handshake would add most of a millisecond for each rank of a new group. One gap is left, which
+// neither would close, since descriptors and data pass outside any encryption: if a name is listened
+// at a second time, a process of this host that holds it in between can pass on what a caller sends.
 
 // LocalAddress returns that of rank's socket for a purpose.
 func (s Secret) LocalAddress(purpose string, rank int) *net.UnixAddr {

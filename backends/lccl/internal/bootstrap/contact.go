@@ -7,6 +7,7 @@ import (
 	"net/netip"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/bootstrap/session"
 	"lccl/backends/lccl/internal/transport/tcp"
 )
 
@@ -18,7 +19,7 @@ type Contact struct {
 
 // Listen opens this rank's port. With an error, the Contact tells the other ranks of it.
 func (b *Builder) Listen() (_ Contact, err error) {
-	if b.Node, err = tcp.Listen(tcp.Options{
+	if b.Node, err = tcp.Listen(session.Options{
 		Secret: b.secret, Rank: b.Rank, Size: b.Placement.Size(),
 		Interfaces: b.Settings.Interfaces, OneMachine: b.oneMachine, TLS: b.Settings.TLS, Silence: b.Settings.Silence,
 	}); err != nil {
@@ -34,7 +35,7 @@ func (b *Builder) setAddresses(contacts []Contact) error {
 	}
 	b.Addresses = make([][]netip.AddrPort, len(contacts))
 	for rank, c := range contacts {
-		if len(c.Addresses) == 0 || len(c.Addresses) > tcp.MaxAddresses {
+		if len(c.Addresses) == 0 || len(c.Addresses) > session.MaxAddresses {
 			return backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot listen: %s", rank, c.Failure)
 		}
 		b.Addresses[rank] = c.Addresses

@@ -109,7 +109,9 @@ func TestOnlyTheRankThatIsCalledWillDo(t *testing.T) {
 			_, err := caller.Call(t.Context(), 1, 0)
 			require.ErrorContains(t, err, c.want)
 			assert.ErrorContains(t, err, wrong.Addresses()[0].String())
-			assert.True(t, err.(*Unreachable).Rejected)
+			var failure *Unreachable
+			require.ErrorAs(t, err, &failure)
+			assert.True(t, failure.Rejected)
 		}
 		caller, wrong, right := newPort(t, 2, encrypt), newPort(t, 0, encrypt), newPort(t, 1, encrypt)
 		start(caller, append(wrong.Addresses(), right.Addresses()...), wrong, right)

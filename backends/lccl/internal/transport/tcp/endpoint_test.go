@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends/lccl/internal/auth"
+	"lccl/backends/lccl/internal/bootstrap/session"
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport/transporttest"
 )
@@ -26,7 +27,7 @@ func newWorld(t *testing.T, encrypt bool) (w transporttest.World) {
 	const size = transporttest.Ranks
 	nodes, contacts := make([]*Node, size), make([][]netip.AddrPort, size)
 	for rank := range nodes {
-		n, err := Listen(Options{Secret: auth.NewSecret(nil, "ours"), Rank: rank, Size: size, Interfaces: "lo", TLS: encrypt, Silence: patience})
+		n, err := Listen(session.Options{Secret: auth.NewSecret(nil, "ours"), Rank: rank, Size: size, Interfaces: "lo", TLS: encrypt, Silence: patience})
 		require.NoError(t, err)
 		nodes[rank], contacts[rank] = n, n.Addresses()
 	}

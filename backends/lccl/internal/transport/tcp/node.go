@@ -13,8 +13,8 @@ import (
 // A Purpose keeps apart streams that must not wait for each other.
 type Purpose uint32
 
+// Collectives and Messages are the purposes of a Link. The others are those of calls that make none.
 const (
-	// Collectives and Messages are the purposes of a Link.
 	Collectives Purpose = iota
 	Messages
 	drain // the caller is leaving, and wants its messages read
@@ -38,12 +38,6 @@ type linkKey struct {
 	peer    int
 	purpose Purpose
 }
-
-// Options are those of a node's port.
-type Options = session.Options
-
-// MaxAddresses bounds a node's Addresses.
-const MaxAddresses = session.MaxAddresses
 
 // A Handler hears from a node, on any goroutine, until its Disconnect returns.
 type Handler interface {
@@ -78,7 +72,7 @@ type Node struct {
 }
 
 // Listen returns a node that can be called at its Addresses.
-func Listen(o Options) (*Node, error) {
+func Listen(o session.Options) (*Node, error) {
 	port, err := session.Listen(o)
 	if err != nil {
 		return nil, err

@@ -38,7 +38,7 @@ func (f failures) first() error {
 func pair(t *testing.T, encrypt bool) (nodes [2]*Node, failed failures) {
 	contacts := make([][]netip.AddrPort, len(nodes))
 	for rank := range nodes {
-		n, err := Listen(Options{Secret: auth.NewSecret(nil, "ours"), Rank: rank, Size: 2, Interfaces: "lo", TLS: encrypt, Silence: patience})
+		n, err := Listen(session.Options{Secret: auth.NewSecret(nil, "ours"), Rank: rank, Size: 2, Interfaces: "lo", TLS: encrypt, Silence: patience})
 		require.NoError(t, err)
 		nodes[rank], contacts[rank] = n, n.Addresses()
 	}
