@@ -69,6 +69,7 @@ func Run(t *testing.T, o Options) {
 		{"Impatience", s.impatience},
 		{"FastPath", s.fastPath},
 		{"RandomPrograms", s.randomPrograms},
+		{"Overlap", s.overlap},
 		{"Messages", s.messages},
 		{"Windows", s.windows},
 		{"Mismatches", s.mismatches},

@@ -59,8 +59,8 @@ func BenchmarkTuning(b *testing.B) {
 		{"Frame", func(t *tuning.Table) *int { return &t.Frame }, []int{64 * K, 8 * M}, trial{backends.Send, 2, 2, 8 * M}},
 		{"Access", func(t *tuning.Table) *int { return &t.Access }, []int{32 * K, 512 * K}, trial{backends.Put, 2, 2, 8 * M}},
 		{"Small", func(t *tuning.Table) *int { return &t.Small }, []int{0}, trial{backends.AllReduce, 2, 2, 64 * K}},
-		{"Segment", func(t *tuning.Table) *int { return &t.Segment }, []int{256 * K, 4 * M}, trial{backends.AllReduce, 2, 2, 8 * M}},
-		{"Fold", func(t *tuning.Table) *int { return &t.Fold }, []int{64 * K}, trial{backends.AllReduce, 2, 2, 8 * M}},
+		{"Segment", func(t *tuning.Table) *int { return &t.Segment }, []int{128 * K, 2 * M}, trial{backends.AllReduce, 2, 2, 8 * M}},
+		{"Inbox", func(t *tuning.Table) *int { return &t.Inbox }, []int{512 * K}, trial{backends.AllReduce, 2, 2, 8 * M}},
 	} {
 		for _, value := range append([]int{*tc.entry(&tuning.Default)}, tc.others...) {
 			changed := tuning.Default

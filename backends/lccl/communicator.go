@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
@@ -55,6 +56,9 @@ func connect(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
 	if err = c.network.AwaitWatching(ctx); err == nil {
 		err = connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier})
 	}
+	if err == nil && c.acrossHosts != nil {
+		err = c.agreeOnRoundTrip(ctx)
+	}
 	b.Discard() // the segment's provider, which must close before the bus does
 	if err != nil {
 		_ = c.Close() // ours never fails
@@ -64,6 +68,15 @@ func connect(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
 	c.settings.Log("connected", "rank", c.rank, "ranks", c.Size(), "hosts", len(c.placement.Hosts),
 		"shares memory with", c.placement.Neighbors(c.rank), "listens at", c.network.Addresses())
 	return c, nil
+}
+
+// agreeOnRoundTrip gives all ranks one figure for the distance between hosts, by which they choose their algorithms.
+func (c *communicator) agreeOnRoundTrip(ctx context.Context) error {
+	longest := []int64{int64(c.network.Endpoint.RoundTrip())}
+	b := backends.Slice(longest)
+	err := connecting.Run(ctx, c, &backends.Op{Kind: backends.AllReduce, DType: b.DType(), Reduce: backends.Max, In: b, Out: b})
+	c.acrossHosts.SetRoundTrip(time.Duration(longest[0]))
+	return err
 }
 
 // newCommunicator takes over b's bus and node, unless it fails.
@@ -92,6 +105,7 @@ func newCommunicator(b *bootstrap.Builder) (_ *communicator, err error) {
 	c.succession.shrinkListeners = []*shrinkListener{own}
 	c.succession.closing, c.succession.stop = context.WithCancelCause(context.Background())
 	if b.Node != nil {
+		c.network.Endpoint.Stripes = c.tuning.StripesTo(len(c.placement.Hosts))
 		c.acrossHosts = interhost.New(interhost.Config{
 			Rank: c.rank, Placement: c.placement, Tuning: c.tuning, Health: c.health,
 			Host: c.onHost, Endpoint: c.network.Endpoint, Progress: c.network.Progress,
@@ -132,13 +146,24 @@ func (c *communicator) Start(op *backends.Op) (backends.Execution, error) {
 
 func (c *communicator) startCollective(op *backends.Op, terms fingerprint.Fingerprint, counts []int) (backends.Execution, error) {
 	if c.acrossHosts != nil {
-		c.acrossHosts.Begin(op, terms)
-		return c.acrossHosts, nil
+		return c.acrossHosts.Begin(op, terms), nil
 	}
 	if err := c.onHost.Begin(op, terms, counts); err != nil {
 		return nil, c.health.Fail(err)
 	}
 	return c.onHost, nil
+}
+
+// Overlaps implements [backends.Overlapper]. One host has no idle wire for a later collective to use.
+func (c *communicator) Overlaps(op *backends.Op) bool {
+	return c.acrossHosts != nil && op.Kind != backends.SparseAllReduce
+}
+
+// Rewind implements [backends.Overlapper].
+func (c *communicator) Rewind() {
+	if c.acrossHosts != nil {
+		c.acrossHosts.Rewind()
+	}
 }
 
 // FastPath implements [fastpath.Provider].
@@ -152,9 +177,9 @@ func (c *communicator) Compare(op *backends.Op) (backends.Execution, error) {
 // Flush implements [backends.Flusher].
 func (c *communicator) Flush() backends.Execution {
 	return c.network.Flush(network.Unfinished{
-		Closed:           func() error { return context.Cause(c.succession.closing) },
-		Puts:             c.windows.Unconfirmed,
-		CollectiveFailed: func() bool { return c.acrossHosts.Failed() },
+		Closed: func() error { return context.Cause(c.succession.closing) },
+		Puts:   c.windows.Unconfirmed,
+		Needed: c.acrossHosts.Needs,
 	})
 }
 
@@ -199,10 +224,10 @@ func (c *communicator) Close() error {
 		if !errors.Is(cause, backends.ErrClosed) {
 			c.bus.Leave()
 		}
-		c.network.Close()
 		if c.acrossHosts != nil {
 			c.acrossHosts.Close()
 		}
+		c.network.Close()
 		c.onHost.Close()
 		c.composites.Close()
 		c.bus.Close()

@@ -128,7 +128,7 @@ func TestRanksThatCannotShareMemory(t *testing.T) {
 	for name, obstruct := range map[string]func(j job){
 		"a follower cannot map it": func(j job) { j[2].must(order{Do: "halve the rings"}) },
 		// There is room for one rank's memory, but not for three's.
-		"the leader cannot make it": func(j job) { j[0].limit(unix.RLIMIT_FSIZE, 1<<20) },
+		"the leader cannot make it": func(j job) { j[0].limit(unix.RLIMIT_FSIZE, 2<<20) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			j := startJob(t, "", "", "")
@@ -159,6 +159,7 @@ func TestConnectionsOpenWhenFirstNeeded(t *testing.T) {
 			assert.Equal(c, want, connected)
 		}, patienceOfTests, 10*time.Millisecond)
 	}
+	j.must(order{Do: "ignore the network's speed"}) // for which more connections might be opened
 	j.must(connectOrder)
 	settlesAt(4) // control connections, to and from ranks 0 and 1
 	j.must(order{Do: "sum", N: 1})

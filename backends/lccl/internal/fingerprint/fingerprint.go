@@ -15,7 +15,7 @@ import (
 // A Fingerprint is what all ranks must agree on about a collective.
 type Fingerprint struct {
 	Seq   uint32 // the low bits of the operation's number
-	Call  uint64 // the kind, dtype, reduce op and root
+	Call  uint64 // the kind, dtype, reduce op, compression and root
 	Count uint64 // of elements
 	Shape uint64 // a digest of the rest
 }
@@ -26,11 +26,14 @@ const unevenParts = 1<<64 - 1
 // fromCallback is the bit of a fingerprint's call for [backends.Op.FromCallback].
 const fromCallback = 1 << 24
 
+// compressionShift places [backends.Op.Compression] in a fingerprint's call.
+const compressionShift = 25
+
 // Of returns op's fingerprint, and its parts' lengths if the
 // fingerprint has only a digest of them.
 func Of(op *backends.Op) (f Fingerprint, counts []int) {
 	f.Seq = uint32(op.Seq)
-	f.Call = CallOf(op.Kind, op.DType, op.Reduce, op.Peer)
+	f.Call = CallOf(op.Kind, op.DType, op.Reduce, op.Peer) | uint64(op.Compression)<<compressionShift
 	if op.FromCallback {
 		f.Call |= fromCallback
 	}
@@ -98,6 +101,9 @@ func (c Claim) describe(near uint64) string {
 	}
 	if reduce != 0 {
 		text += fmt.Sprintf(" with %v", reduce)
+	}
+	if compression := backends.Compression(uint32(c.Call) >> compressionShift); compression != 0 {
+		text += fmt.Sprintf(" compressed to %v", compression)
 	}
 	if c.Kind().Traits().HasPeer {
 		text += fmt.Sprintf(" and root %d", c.Call>>32)

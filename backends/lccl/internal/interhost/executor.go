@@ -1,8 +1,9 @@
 package interhost
 
 import (
-	"encoding/binary"
-	"errors"
+	"cmp"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,9 +19,6 @@ import (
 	"lccl/internal/clock"
 )
 
-// stepsPerLook is how many steps may pass without a look at the clock.
-const stepsPerLook = 32
-
 // Config is what an Executor is made of.
 type Config struct {
 	Rank      int
@@ -28,214 +26,191 @@ type Config struct {
 	Tuning    *tuning.Table
 	Health    *membership.Health
 	Progress  *membership.Progress
-	Host      *intrahost.Lockstep
-	Endpoint  transport.Endpoint
+	// Host is on the host's first bus. The Executor opens the others.
+	Host     *intrahost.Lockstep
+	Endpoint transport.Endpoint
 }
 
-// An Executor is the [backends.Execution] of the collective that it has begun last.
+// An Executor runs one rank's collectives.
 type Executor struct {
 	Config
+	failed, rewound atomic.Bool
+
+	// mu guards what Begin shares with the goroutine that advances.
+	mu     sync.Mutex
+	begun  []*operation // those that have not entered the pipeline
+	active int          // those whose end Advance has yet to report
+	closed bool
+
 	planner *plan.Planner
-	memory  memory
-	failed  atomic.Bool
-
-	op    *backends.Op
-	terms fingerprint.Fingerprint
-	// agreed is set once outputs may be written, and stalled while the other ranks are told whom this one waits for.
-	agreed, stalled bool
-
-	plan      *plan.Plan
-	stage     int         // the next to be loaded
-	steps     []plan.Step // what is left of the current stage
-	transfers []transport.Transfer
-	// afterwards, if set, is called when the plan has ended. It may load another.
-	afterwards func() error
-
-	onHost backends.Op
-	begun  bool // the first of steps is on this host, and has been begun
+	pipeline
+	// stalledSince is when a step was last taken, if the pipeline has been waiting for this host since.
+	stalledSince clock.Instant
 }
 
 // New returns an Executor, which must be closed.
 func New(c Config) *Executor {
-	return &Executor{Config: c, planner: plan.NewPlanner(c.Placement, c.Tuning, c.Rank)}
+	e := &Executor{Config: c, planner: plan.NewPlanner(c.Placement, c.Tuning, c.Rank)}
+	e.staging.limit, e.inbox.limit = c.Tuning.Staging, c.Tuning.Inbox
+	e.phases[plan.Offer].host = c.Host
+	return e
 }
 
-// Close frees the scratch memory. The Endpoint must have let go of it.
+// SetRoundTrip is [plan.Planner.SetRoundTrip]. No collective is under way.
+func (e *Executor) SetRoundTrip(d time.Duration) { e.planner.SetRoundTrip(d) }
+
+// Close frees the scratch memory. The Endpoint is not used afterwards, and must make no more progress.
 func (e *Executor) Close() {
-	e.memory.release()
-	e.planner, e.plan, e.steps = nil, nil, nil
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.closed, e.planner = true, nil
+	e.failed.Store(true)
+	e.pipeline.close(e.Host)
 }
 
-// Failed reports whether a collective has. Any goroutine may call it.
-func (e *Executor) Failed() bool { return e.failed.Load() }
+// Needs reports whether peers may still need what was sent with tag. Any goroutine may call it.
+// No one reads the rest of a collective that has failed, or of those that a Rewind has forgotten.
+func (e *Executor) Needs(tag transport.Tag) bool {
+	return !e.failed.Load() && (tag >= plan.Tags || !e.rewound.Load())
+}
 
 // Begin starts op, which is to be checked by terms.
-func (e *Executor) Begin(op *backends.Op, terms fingerprint.Fingerprint) {
-	e.op, e.terms, e.agreed, e.stalled = op, terms, false, false
-	terms.Encode(&e.memory.ours)
-	e.load(plan.RequestOf(op), op.In, op.Out)
-	e.noteProgress()
+func (e *Executor) Begin(op *backends.Op, terms fingerprint.Fingerprint) backends.Execution {
+	o := &operation{executor: e, op: op, terms: terms}
+	if op.Held {
+		o.holds.Store(1)
+	}
+	e.mu.Lock()
+	e.begun, e.active = append(e.begun, o), e.active+1
+	overlaps := e.active > 1
+	e.mu.Unlock()
+	if overlaps {
+		e.wake()
+	}
+	return o
 }
 
-func (e *Executor) load(r plan.Request, in, out backends.Buffer) {
-	e.plan, e.stage, e.steps, e.afterwards = e.planner.For(r), 0, nil, nil
-	e.memory.in, e.memory.out = in, out
-	binary.NativeEndian.PutUint64(e.memory.balance[:], e.plan.Balance)
+func (e *Executor) wake() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.closed {
+		e.Endpoint.Wake()
+	}
 }
 
-// Advance implements [backends.Execution].
-func (e *Executor) Advance(patience time.Duration) (bool, error) {
-	p := spin.For(patience, e.op.Unattended)
-	done, err := e.advance(&p)
-	if err == nil && !done {
+// nextBegun returns the oldest collective that has not entered the pipeline, if there is one.
+func (e *Executor) nextBegun() (o *operation) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if len(e.begun) > 0 {
+		o = e.begun[0]
+		e.begun = slices.Delete(e.begun, 0, 1)
+	}
+	return o
+}
+
+// Rewind is [backends.Overlapper.Rewind]. The collectives that it forgets have left an unknown amount in
+// the streams and on the bus of the phase Offer, different on each rank, so others are used from then on.
+func (e *Executor) Rewind() {
+	e.Endpoint.Cancel()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.begun, e.active = nil, 0
+	e.pipeline.rewind()
+	e.rewound.Store(true)
+}
+
+func (e *Executor) advance(o *operation, patience time.Duration) (done bool, err error) {
+	if e.failed.Load() {
+		return true, e.Health.Fail(nil)
+	}
+	if !o.noted {
+		o.noted = true
+		e.Progress.Note(o.op.Seq, o.terms, nil)
+	}
+	p := spin.For(patience, o.op.Unattended)
+	if done, err = e.run(o, &p); err == nil && !done {
 		err = e.Health.Err()
 	}
 	if err != nil {
 		e.failed.Store(true)
+		e.Endpoint.Cancel()
 		return true, e.Health.Fail(err)
 	}
-	if !done || e.stalled {
-		e.stalled = !done
-		e.noteProgress()
-	}
 	if done {
-		e.memory.in, e.memory.out = backends.Buffer{}, backends.Buffer{}
+		e.mu.Lock()
+		e.active--
+		e.mu.Unlock()
+	}
+	if !done || o.stalled {
+		e.noteStall(o, !done)
 	}
 	return done, nil
 }
 
-func (e *Executor) advance(p *spin.Patience) (bool, error) {
-	for count := 1; ; count++ {
-		if len(e.steps) == 0 {
-			if more, err := e.nextStage(); !more || err != nil {
-				return err == nil, err
-			}
-			continue
-		}
-		if count%stepsPerLook == 0 && p.Left(clock.Now()) <= 0 {
-			return false, nil
-		}
-		step := &e.steps[0]
-		if step.Action == plan.CheckBalance && binary.NativeEndian.Uint64(e.memory.buffer(step.From, step.DType).Flat()) != 0 {
-			e.findUnequalParts()
-			continue
-		}
-		if done, err := e.take(step, p); !done || err != nil {
-			return false, err
-		}
-		e.steps = e.steps[1:]
+// noteStall tells the recorder and the other ranks for whom o is waiting, or that it no longer is.
+func (e *Executor) noteStall(o *operation, stalled bool) {
+	var awaited []int
+	if o.stalled = stalled; stalled {
+		awaited = e.waitingFor(o)
 	}
+	if len(awaited) > 0 {
+		o.op.Laggard = awaited[0] + 1
+	}
+	e.Progress.Note(o.op.Seq, o.terms, awaited)
 }
 
-func (e *Executor) nextStage() (more bool, err error) {
-	if e.stage == e.plan.Stages {
-		if e.afterwards == nil {
-			return false, nil
+// run works on the pipeline until o, its oldest collective, has ended or p runs out.
+func (e *Executor) run(o *operation, p *spin.Patience) (bool, error) {
+	for !o.isDone() {
+		stepped := false
+		for phase := range plan.Phases {
+			stepped = e.work(phase) || stepped
 		}
-		return true, e.afterwards()
-	}
-	stage := e.plan.Stage(e.stage)
-	e.stage++
-	if len(e.transfers) <= stage.Transfers { // those of the last stage are all done
-		e.transfers = make([]transport.Transfer, stage.Transfers+1)
-	}
-	e.steps = stage.Steps
-	if err := e.memory.reserve(&stage.Scratch); err != nil {
-		return false, e.Health.Blaming("run the operation", err)
+		var err error
+		switch {
+		case o.isDone():
+			return true, nil
+		case o.err != nil && !o.isHeld():
+			err = o.err
+		case stepped:
+			e.stalledSince = 0
+			_, err = e.Endpoint.Progress(new(spin.Patience))
+		default:
+			var ended bool
+			if ended, err = e.wait(p); ended {
+				continue
+			}
+		}
+		if err != nil || p.Left(clock.Now()) <= 0 {
+			return false, err
+		}
 	}
 	return true, nil
 }
 
-func (e *Executor) transfer(step *plan.Step) *transport.Transfer {
-	if step.Transfer == 0 {
-		return nil
+// shortestNap is how long the sockets go unserved while a rank sleeps for its host. Their buffers last for longer.
+const shortestNap = 200 * time.Microsecond
+
+// wait returns when a step may be possible, or p runs out. It reports whether a transfer has ended.
+func (e *Executor) wait(p *spin.Patience) (ended bool, err error) {
+	offer, deliver := e.phases[plan.Offer].awaitedHost(), e.phases[plan.Deliver].awaitedHost()
+	if offer == nil && deliver == nil {
+		return e.Endpoint.Progress(p)
 	}
-	return &e.transfers[step.Transfer]
-}
-
-// take works on one step, and reports whether it has ended.
-func (e *Executor) take(step *plan.Step, p *spin.Patience) (done bool, err error) {
-	switch m := &e.memory; step.Action {
-	case plan.Send:
-		e.Endpoint.Send(step.Peer, m.buffer(step.From, step.DType))
-	case plan.Recv:
-		e.Endpoint.Recv(step.Peer, m.buffer(step.To, step.DType), e.transfer(step))
-	case plan.Wait:
-		return e.wait(e.transfer(step), p)
-	case plan.Push:
-		_, err = e.wait(nil, new(spin.Patience))
-	case plan.Copy:
-		copyBuffer(m.buffer(step.To, step.DType), m.buffer(step.From, step.DType))
-	case plan.Reduce:
-		m.reduce(step, e.plan.Weights)
-	case plan.OnHost:
-		return e.runOnHost(step, p)
-	case plan.Compare:
-		if theirs := fingerprint.Decode(&m.theirs); theirs != e.terms {
-			err = e.disagreementWith(step.Peer, theirs)
-		}
-	case plan.Agreed:
-		e.agreed = true
-	case plan.CheckBalance: // advance has seen to it
+	// No thread can sleep on a futex and on sockets at once. This one sleeps on the futex,
+	// and looks at the sockets less often the longer that nothing has happened.
+	ready := func() bool {
+		ended, err = e.Endpoint.Progress(new(spin.Patience))
+		return ended || err != nil || offer != nil && offer.Ready() || deliver != nil && deliver.Ready()
 	}
-	return true, err
-}
-
-func (e *Executor) wait(t *transport.Transfer, p *spin.Patience) (done bool, err error) {
-	done, err = e.Endpoint.Progress(t, p)
-	e.noteLaggard(e.Endpoint.Laggard()+1, done)
-	if left, ok := errors.AsType[*transport.LeftError](err); ok {
-		err = membership.LeftEarly(left.Peer, e.terms.Name(e.op.Seq))
+	now := clock.Now()
+	if e.stalledSince == 0 {
+		e.stalledSince = now
+		spin.Manner{Goroutines: true}.Poll(p, ready)
+	} else if !ready() {
+		nap := min(max(now.Sub(e.stalledSince)/8, shortestNap), membership.Nap(p))
+		cmp.Or(deliver, offer).Sleep(nap)
 	}
-	return done, err
+	return ended, err
 }
-
-func (e *Executor) runOnHost(step *plan.Step, p *spin.Patience) (done bool, err error) {
-	if !e.begun {
-		e.begun, e.onHost = true, backends.Op{
-			Kind: step.Collective, DType: step.DType, Reduce: step.Op, Peer: step.Peer, Seq: e.op.Seq, Factor: e.op.Factor,
-			In: e.memory.buffer(step.From, step.DType), InCounts: step.FromCounts,
-			Out: e.memory.buffer(step.To, step.DType), OutCounts: step.ToCounts,
-		}
-		if err := e.Host.Begin(&e.onHost, e.terms, nil); err != nil {
-			return true, err
-		}
-	}
-	done, err = e.Host.Run(p)
-	e.noteLaggard(e.onHost.Laggard, done)
-	e.begun = !done
-	return done, err
-}
-
-// noteLaggard keeps the first rank that was waited for, or else the one that the operation has stalled on.
-func (e *Executor) noteLaggard(laggard int, done bool) {
-	if laggard != 0 && (e.op.Laggard == 0 || !done) {
-		e.op.Laggard = laggard
-	}
-}
-
-func (e *Executor) noteProgress() {
-	var waitingFor []int
-	if e.stalled {
-		waitingFor = e.waitingFor()
-	}
-	e.Progress.Note(e.op.Seq, e.terms, waitingFor)
-}
-
-// waitingFor returns the ranks that the current step needs.
-func (e *Executor) waitingFor() []int {
-	if e.begun {
-		late, _ := e.Host.Awaited()
-		return late
-	}
-	return e.Endpoint.Awaited()
-}
-
-// Awaited implements [backends.Execution].
-func (e *Executor) Awaited() ([]int, string) { return e.Progress.Late(e.waitingFor(), e.op.Seq) }
-
-// Hold implements [backends.Holder]. Nothing is written before the agreement has ended, or outside Advance.
-func (e *Executor) Hold() bool { return !e.agreed }
-
-// Release implements [backends.Holder].
-func (e *Executor) Release() {}

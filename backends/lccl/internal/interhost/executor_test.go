@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -25,7 +26,7 @@ import (
 // onSim runs body on size ranks, each alone on its host.
 func onSim(t *testing.T, network *sim.Network, size int, body func(e *Executor)) {
 	table, placement := tuning.Default, topology.Apart(size)
-	table.Small, table.Segment, table.Fold, table.MinChunk = 128, 1024, 80, 32
+	table.Small, table.Segment, table.MinChunk, table.Staging, table.Inbox, table.Radix = 128, 256, 32, 2048, 1024, 4
 	var running sync.WaitGroup
 	for rank := range size {
 		bus, err := shm.Solo(table.Geometry(1))
@@ -37,6 +38,7 @@ func onSim(t *testing.T, network *sim.Network, size int, body func(e *Executor))
 			Host:     intrahost.New(intrahost.Config{Bus: bus, Health: health, Tuning: &table, Placement: placement, Rank: rank}),
 			Progress: membership.NewProgress(rank, size, func(context.Context, int) ([]byte, error) { return nil, errors.ErrUnsupported }),
 		})
+		e.SetRoundTrip(network.MaxDelay / 1000)
 		running.Go(func() {
 			defer bus.Close()
 			defer e.Close()
@@ -46,37 +48,130 @@ func onSim(t *testing.T, network *sim.Network, size int, body func(e *Executor))
 	running.Wait()
 }
 
-func allReduce(e *Executor, data []float32) (err error) {
-	op := &backends.Op{Kind: backends.AllReduce, DType: backends.Float32, Reduce: backends.Sum, Seq: 1, In: backends.Slice(data), Out: backends.Slice(data)}
+func begin(e *Executor, op *backends.Op) backends.Execution {
 	terms, _ := fingerprint.Of(op)
-	e.Begin(op, terms)
+	return e.Begin(op, terms)
+}
+
+func finish(execution backends.Execution) (err error) {
 	for done := false; !done; {
-		done, err = e.Advance(time.Second)
+		done, err = execution.Advance(time.Second)
 	}
 	return err
 }
 
-func TestBitsDoNotDependOnTheNetwork(t *testing.T) {
+func sumOf(seq int, data []float32) *backends.Op {
+	b := backends.Slice(data)
+	return &backends.Op{Kind: backends.AllReduce, DType: backends.Float32, Reduce: backends.Sum, Seq: uint64(seq), In: b, Out: b}
+}
+
+// A call is one collective of a program: each rank's Op, and the output that it must end with.
+type call struct {
+	ops       []*backends.Op
+	got, want [][]float32
+}
+
+// randomCall's oracle is a loop over the ranks.
+func randomCall(random *rand.Rand, seq, size int) (c call) {
+	kind := []backends.Kind{
+		backends.AllReduce, backends.AllReduce, backends.Broadcast, backends.AllGather, backends.ReduceScatter, backends.AllToAll,
+	}[random.IntN(6)]
+	part, root := random.IntN([]int{4, 100}[random.IntN(2)]), random.IntN(size)
+	inputs, sum := make([][]float32, size), make([]float32, part*size)
+	for rank := range inputs {
+		for i := range sum {
+			inputs[rank] = append(inputs[rank], float32(random.NormFloat64()*random.ExpFloat64()))
+			sum[i] += inputs[rank][i]
+		}
+	}
+	for rank := range size {
+		in := append([]float32{}, inputs[rank]...)
+		op, out, want := sumOf(seq, in), in, []float32{}
+		switch op.Kind = kind; kind {
+		case backends.AllReduce:
+			want = sum
+		case backends.Broadcast:
+			op.Reduce, op.Peer, want = 0, root, append(want, inputs[root]...)
+		case backends.ReduceScatter:
+			out, want = make([]float32, part), sum[rank*part:][:part]
+		case backends.AllGather:
+			op.Reduce, op.In, out = 0, backends.Slice(in[:part]), make([]float32, part*size)
+			for _, theirs := range inputs {
+				want = append(want, theirs[:part]...)
+			}
+		default:
+			op.Reduce = 0
+			for _, theirs := range inputs {
+				want = append(want, theirs[rank*part:][:part]...)
+			}
+		}
+		op.Out = backends.Slice(out)
+		c.ops, c.got, c.want = append(c.ops, op), append(c.got, out), append(c.want, want)
+	}
+	return c
+}
+
+func TestOverlappingProgramsGiveTheOraclesBits(t *testing.T) {
 	for seed := range uint64(40) {
 		synctest.Test(t, func(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed, 0))
-			size, count := 2+random.IntN(5), random.IntN([]int{8, 1500}[seed%2])
-			inputs, want := make([][]float32, size), make([]float32, count)
-			for rank := range inputs {
-				for i := range want {
-					inputs[rank] = append(inputs[rank], float32(random.NormFloat64()*random.ExpFloat64()))
-					want[i] += inputs[rank][i]
-				}
+			size, program := 2+random.IntN(5), make([]call, 8)
+			for i := range program {
+				program[i] = randomCall(random, i+1, size)
 			}
-			network := sim.New(size, sim.Options{Seed: seed, MaxDelay: 50 * time.Millisecond, BytesPerSecond: 1 << 16, Window: 1 + random.IntN(500)})
+			network := sim.New(size, sim.Options{
+				Seed: seed, MaxDelay: time.Duration(1+random.IntN(50)) * time.Millisecond, BytesPerSecond: 1 << 16, Window: 1 + random.IntN(2000),
+			})
 			time.AfterFunc(time.Duration(random.IntN(100))*time.Millisecond, func() { network.Cut(0, 1, true) })
 			defer time.AfterFunc(time.Minute, func() { network.Cut(0, 1, false) }).Stop()
 			onSim(t, network, size, func(e *Executor) {
-				assert.NoError(t, allReduce(e, inputs[e.Rank]))
-				assert.Equal(t, want, append([]float32{}, inputs[e.Rank]...), "seed %d", seed)
+				own := rand.New(rand.NewPCG(seed, uint64(e.Rank)))
+				var begun []backends.Execution
+				for i, c := range program {
+					for ahead := min(i+1+own.IntN(4), len(program)); len(begun) < ahead; {
+						begun = append(begun, begin(e, program[len(begun)].ops[e.Rank]))
+					}
+					assert.NoError(t, finish(begun[i]))
+					assert.Equal(t, c.want[e.Rank], c.got[e.Rank], "seed %d, %v", seed, c.ops[0].Kind)
+				}
 			})
 		})
 	}
+}
+
+// The clock is virtual, so this counts the steps that are taken one after another, and measures no machine.
+func TestQueuedCollectivesShareTheirRoundTrips(t *testing.T) {
+	const delay, count = time.Second, 20
+	for _, size := range []int{2, 4} {
+		synctest.Test(t, func(t *testing.T) {
+			network, began := sim.New(size, sim.Options{MaxDelay: delay, BytesPerSecond: 1 << 30, Window: 1 << 20}), time.Now()
+			onSim(t, network, size, func(e *Executor) {
+				e.SetRoundTrip(0) // so that they take two steps
+				var begun []backends.Execution
+				for seq := range count {
+					begun = append(begun, begin(e, sumOf(seq+1, make([]float32, 256))))
+				}
+				for _, execution := range begun {
+					assert.NoError(t, finish(execution))
+				}
+			})
+			assert.LessOrEqual(t, time.Since(began), 4*delay, "%d hosts", size)
+		})
+	}
+}
+
+func TestAMismatchSparesTheCollectivesBeforeIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := sim.New(2, sim.Options{MaxDelay: time.Second, BytesPerSecond: 1 << 12, Window: 1 << 20})
+		onSim(t, network, 2, func(e *Executor) {
+			first, second := slices.Repeat([]float32{1}, 1000), slices.Repeat([]float32{1}, 1000+e.Rank)
+			good, bad := begin(e, sumOf(1, first)), begin(e, sumOf(2, second))
+			assert.NoError(t, finish(good))
+			assert.Equal(t, slices.Repeat([]float32{2}, 1000), first)
+			assert.ErrorIs(t, finish(bad), backends.ErrMismatch)
+			assert.Equal(t, slices.Repeat([]float32{1}, len(second)), second)
+		})
+	})
 }
 
 func TestARankThatLeavesIsNamed(t *testing.T) {
@@ -88,7 +183,7 @@ func TestARankThatLeavesIsNamed(t *testing.T) {
 				network.Leave(1)
 				return
 			}
-			assert.EqualError(t, allReduce(e, []float32{1}), "peer lost: rank 1 exited or destroyed the group before it finished all_reduce #1")
+			assert.EqualError(t, finish(begin(e, sumOf(1, []float32{1}))), "peer lost: rank 1 exited or destroyed the group before it finished all_reduce #1")
 		})
 	})
 }

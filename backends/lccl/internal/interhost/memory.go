@@ -2,120 +2,62 @@ package interhost
 
 import (
 	"lccl/backends"
-	"lccl/backends/lccl/internal/fingerprint"
 	"lccl/backends/lccl/internal/interhost/plan"
-	"lccl/backends/lccl/internal/kernels"
-	"lccl/internal/scratch"
 )
 
-// memory has the areas that a plan's steps address.
-type memory struct {
-	in, out      backends.Buffer
-	ours, theirs [fingerprint.Size]byte
-	balance      [8]byte
-	scratch      [plan.Areas][]byte
-	sources      [][]byte // of a reduction
-}
-
-// reserve grows the scratch areas to sizes. What they held must be out of use.
-func (m *memory) reserve(sizes *[plan.Areas]int) (err error) {
-	for area, size := range sizes {
-		if size > len(m.scratch[area]) {
-			scratch.Release(m.scratch[area])
-			if m.scratch[area], err = scratch.Take[byte](size); err != nil {
-				return err
-			}
-		}
+// bytes returns the memory of r, which is not in one of the caller's areas.
+func (s *segment) bytes(r plan.Range) []byte {
+	area := s.staging.memory
+	switch r.Area {
+	case plan.Inbox:
+		area = s.inbox.memory
+	case plan.Ours:
+		area = s.of.ours[:]
+	case plan.Balance:
+		area = s.of.balance[:]
+	case plan.Lengths:
+		area = s.of.lengths
+	default:
 	}
-	return nil
-}
-
-func (m *memory) release() {
-	for _, area := range m.scratch {
-		scratch.Release(area)
-	}
-	*m = memory{}
+	return area[r.Offset:][:r.Size]
 }
 
 // section returns the memory of r. Unless that is the caller's, which has a dtype, its elements are of dtype.
-func (m *memory) section(r plan.Range, dtype backends.DType) backends.Buffer {
-	area := m.scratch[r.Area]
+func (s *segment) section(r plan.Range, dtype backends.DType) backends.Buffer {
 	switch r.Area {
 	case plan.In:
-		return m.in.Section(r.Offset, r.Size)
+		return s.of.op.In.Section(r.Offset, r.Size)
 	case plan.Out:
-		return m.out.Section(r.Offset, r.Size)
-	case plan.Ours:
-		area = m.ours[:]
-	case plan.Theirs:
-		area = m.theirs[:]
-	case plan.Balance:
-		area = m.balance[:]
+		return s.of.op.Out.Section(r.Offset, r.Size)
 	default:
+		b, _ := backends.Bytes(s.bytes(r), dtype) // a range is of whole elements
+		return b
 	}
-	b, _ := backends.Bytes(area[r.Offset:][:r.Size], dtype) // a range is of whole elements
-	return b
 }
 
 // buffer is section for a span.
-func (m *memory) buffer(s plan.Span, dtype backends.DType) backends.Buffer {
-	switch len(s) {
+func (s *segment) buffer(span plan.Span, dtype backends.DType) backends.Buffer {
+	switch len(span) {
 	case 0:
 		if dtype == 0 {
 			return backends.Buffer{}
 		}
-		return m.section(plan.Range{Area: plan.Ours}, dtype)
+		return s.section(plan.Range{Area: plan.Ours}, dtype)
 	case 1:
-		return m.section(s[0], dtype)
+		return s.section(span[0], dtype)
 	}
-	sections := make([]backends.Buffer, len(s))
-	for i, r := range s {
-		sections[i] = m.section(r, dtype)
+	sections := make([]backends.Buffer, len(span))
+	for i, r := range span {
+		sections[i] = s.section(r, dtype)
 	}
 	b, _ := backends.Join(sections...) // they have one dtype, and a total that fits
 	return b
 }
 
-// reduce takes a Reduce step. Only one of its sources can be the caller's memory, and so strided.
-func (m *memory) reduce(step *plan.Step, weights []float64) {
-	spare := m.scratch[plan.Inbox][step.Spare.Offset:][:step.Spare.Size]
-	m.sources = m.sources[:0]
-	for _, r := range step.From {
-		source := m.section(r, step.DType)
-		flat := source.Flat()
-		if flat == nil {
-			flat = spare
-			source.Load(flat, 0)
-		}
-		m.sources = append(m.sources, flat)
+// residual returns the elements of r, or nil if it is empty.
+func (s *segment) residual(r plan.Range) []float32 {
+	if r.Size == 0 {
+		return nil
 	}
-	kernel, to := kernels.For(step.DType, step.Op), m.section(step.To[0], step.DType)
-	if flat := to.Flat(); flat != nil {
-		kernel(flat, nil, m.sources, weights)
-	} else {
-		kernel(spare, nil, m.sources, weights)
-		to.Store(spare, 0)
-	}
-	clear(m.sources)
-}
-
-// copyBuffer copies src to dst, which is the same memory or apart from it.
-func copyBuffer(dst, src backends.Buffer) {
-	if dst.Equal(src) {
-		return
-	}
-	if run := src.Flat(); run != nil {
-		dst.Store(run, 0)
-		return
-	}
-	if run := dst.Flat(); run != nil {
-		src.Load(run, 0)
-		return
-	}
-	var piece [16 << 10]byte
-	for offset := 0; offset < src.Size(); offset += len(piece) {
-		n := min(len(piece), src.Size()-offset)
-		src.Load(piece[:n], offset)
-		dst.Store(piece[:n], offset)
-	}
+	return s.of.op.Residual[backends.Float32.Count(r.Offset):][:backends.Float32.Count(r.Size)]
 }

@@ -1,43 +1,56 @@
 package interhost
 
 import (
+	"encoding/binary"
+	"slices"
+
 	"lccl/backends"
 	"lccl/backends/lccl/internal/fingerprint"
 	"lccl/backends/lccl/internal/interhost/plan"
 )
 
-// disagreementWith has each side vouch for its host's ranks, which have agreed among themselves.
-func (e *Executor) disagreementWith(leader int, theirs fingerprint.Fingerprint) error {
-	var claims []fingerprint.Claim
-	for _, r := range e.Placement.Neighbors(e.Rank) {
-		claims = append(claims, fingerprint.Claim{Rank: r, Fingerprint: e.terms})
+// compare takes a Compare step. Each leader vouches for its host's ranks, which have agreed among themselves.
+func (e *Executor) compare(s *segment, step *plan.Step) error {
+	o := s.of
+	theirs := func(r plan.Range) fingerprint.Fingerprint {
+		return fingerprint.Decode((*[fingerprint.Size]byte)(s.bytes(r)))
 	}
-	for _, r := range e.Placement.Neighbors(leader) {
-		claims = append(claims, fingerprint.Claim{Rank: r, Fingerprint: theirs})
-	}
-	return fingerprint.Disagreement(claims, e.op.Seq, e.Placement.Size())
-}
-
-// findUnequalParts replaces an exchange whose balances do not add up. To find
-// the pair of ranks that disagree, each tells each what it would have sent.
-func (e *Executor) findUnequalParts() {
-	exchange, n := e.plan, e.Placement.Size()
-	length := func(part plan.Range) int64 { return int64(exchange.DType.Count(part.Size)) }
-	mine, theirs := make([]int64, n), make([]int64, n)
-	for r, part := range exchange.Sent {
-		mine[r] = length(part)
-	}
-	lengths := backends.Op{Kind: backends.AllToAll, DType: backends.Int64, In: backends.Slice(mine), Out: backends.Slice(theirs)}
-	e.load(plan.RequestOf(&lengths), lengths.In, lengths.Out)
-	e.afterwards = func() error {
-		for r, part := range exchange.Expected {
-			if expected := length(part); theirs[r] != expected {
-				return fingerprint.PairDisagreement(r, e.Rank, theirs[r], expected, exchange.DType)
-			}
-		}
-		// The rank that has found it never joins this barrier: its report ends the wait.
-		e.load(plan.RequestOf(&backends.Op{Kind: backends.Barrier}), backends.Buffer{}, backends.Buffer{})
-		e.afterwards = func() error { return fingerprint.ErrUnequalParts }
+	if !slices.ContainsFunc(step.From, func(r plan.Range) bool { return theirs(r) != o.terms }) {
 		return nil
 	}
+	var claims []fingerprint.Claim
+	vouch := func(leader int, f fingerprint.Fingerprint) {
+		for _, r := range e.Placement.Neighbors(leader) {
+			claims = append(claims, fingerprint.Claim{Rank: r, Fingerprint: f})
+		}
+	}
+	vouch(e.Rank, o.terms)
+	for i, leader := range step.Peers {
+		vouch(leader, theirs(step.From[i]))
+	}
+	return fingerprint.Disagreement(claims, o.op.Seq, e.Placement.Size())
+}
+
+// checkBalance takes a CheckBalance step, which is the first that ph has left.
+func (e *Executor) checkBalance(ph *phase, s *segment, step *plan.Step) {
+	if binary.NativeEndian.Uint64(s.bytes(step.From[0])) == 0 {
+		return
+	}
+	o := s.of
+	for _, part := range o.plan.Sent {
+		o.lengths = binary.NativeEndian.AppendUint64(o.lengths, uint64(o.op.DType.Count(part.Size)))
+	}
+	o.lengths = append(o.lengths, make([]byte, len(o.lengths))...)
+	ph.steps = slices.Concat(ph.steps[:1], o.plan.Diagnosis())
+}
+
+func (e *Executor) checkLengths(o *operation) error {
+	theirs := o.lengths[len(o.lengths)/2:]
+	for r, part := range o.plan.Expected {
+		sent, expected := int64(binary.NativeEndian.Uint64(theirs[r*backends.Int64.Size():])), int64(o.op.DType.Count(part.Size))
+		if sent != expected {
+			return fingerprint.PairDisagreement(r, e.Rank, sent, expected, o.op.DType)
+		}
+	}
+	return nil
 }

@@ -27,7 +27,9 @@ import (
 //
 // Ranks, roots and counts are the host's own; names maps them to the group's.
 type Lockstep struct {
-	bus    *shm.Member
+	config Config
+	member *shm.Member
+	bus    *shm.Bus
 	health *membership.Health
 	tuning *tuning.Table
 	names  []int
@@ -82,11 +84,23 @@ func New(c Config) *Lockstep {
 	names := c.Placement.Neighbors(c.Rank)
 	n := len(names)
 	return &Lockstep{
-		bus: c.Bus, health: c.Health, tuning: c.Tuning, names: names, me: c.Placement.Local[c.Rank], n: n, cell: c.Tuning.Cell(n),
+		config: c, member: c.Bus, bus: &c.Bus.Bus,
+		health: c.Health, tuning: c.Tuning, names: names, me: c.Placement.Local[c.Rank], n: n, cell: c.Tuning.Cell(n),
 		size: c.Placement.Size(), helpers: c.Helpers, symmetric: c.Symmetric,
 		inParts: make([]int, n+1), outParts: make([]int, n+1), strides: make([]int, n),
 		mover: mover{sources: make([][]byte, n), factors: make([]float64, n)},
 	}
+}
+
+// OnBus returns a Lockstep like s on another of the host's buses, whose collectives do not wait for those of s.
+func (s *Lockstep) OnBus(number int) (*Lockstep, error) {
+	bus, err := s.member.OpenBus(number)
+	if err != nil {
+		return nil, err
+	}
+	other := New(s.config)
+	other.bus = bus
+	return other, nil
 }
 
 // idleCores returns this rank's share of the cores that have nothing to do just now.
@@ -94,8 +108,8 @@ func (s *Lockstep) idleCores() int {
 	if s.tuning.Helpers != nil {
 		return s.tuning.Helpers(s.names[s.me])
 	}
-	cores := min(s.bus.HostCores, workers.Quota())
-	spare := min(s.helpers, s.bus.OwnCores-1, cores/s.n-1)
+	cores := min(s.member.HostCores, workers.Quota())
+	spare := min(s.helpers, s.member.OwnCores-1, cores/s.n-1)
 	if spare <= 0 {
 		return 0
 	}
@@ -223,6 +237,12 @@ func (s *Lockstep) Run(p *spin.Patience) (bool, error) {
 	}
 }
 
+// Ready reports whether Run could go on without waiting.
+func (s *Lockstep) Ready() bool { return !s.waiting || s.bus.Complete() }
+
+// Sleep waits for at most d, until it is Ready, or something else has happened on the host.
+func (s *Lockstep) Sleep(d time.Duration) { s.bus.Sleep(d) }
+
 // await waits until the latest round is complete, patience runs out, or it never can be.
 func (s *Lockstep) await(p *spin.Patience) (bool, error) {
 	if s.bus.Complete() || s.bus.Poll(p) {
@@ -249,7 +269,7 @@ func (s *Lockstep) await(p *spin.Patience) (bool, error) {
 // deserter returns an error if a rank has left without publishing the latest round.
 func (s *Lockstep) deserter() error {
 	for r, name := range s.names {
-		if s.bus.Left(r) && !s.bus.Published(r) {
+		if s.member.Left(r) && !s.bus.Published(r) {
 			return membership.LeftEarly(name, s.terms.Name(s.op.Seq))
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/lccl/internal/transport"
 	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
 	"lccl/internal/ranks"
@@ -36,8 +37,8 @@ type Unfinished struct {
 	Closed func() error
 	// Puts returns the targets that have yet to confirm their puts.
 	Puts func() []int
-	// CollectiveFailed reports whether one across hosts has, which may leave some of its data in the links.
-	CollectiveFailed func() bool
+	// Needed reports whether anyone will read what collectives have sent with a tag.
+	Needed func(transport.Tag) bool
 }
 
 // Flush is [backends.Flusher.Flush].
@@ -91,12 +92,10 @@ func (f *flush) lookAtLinks() (sending, ended []int) {
 	}
 	total := 0
 	for _, purpose := range []tcp.Purpose{tcp.Messages, tcp.Collectives} {
-		if purpose == tcp.Collectives && f.CollectiveFailed() {
-			continue // no one will read the rest of that, and its caller has had the error
-		}
 		for _, link := range node.Links(nil, purpose) {
 			switch n := link.Unacknowledged(); {
 			case n == 0 || f.network.Watcher.HasLeft(link.Peer()):
+			case purpose == tcp.Collectives && !f.Needed(transport.Tag(link.StreamNumber())):
 			case link.Ended():
 				ended = append(ended, link.Peer())
 			default:

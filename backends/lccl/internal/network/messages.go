@@ -18,13 +18,18 @@ func (n *Network) Link(peer int) stream.Link {
 	if n.IsLocal(peer) {
 		return n.Bus.Pipe(n.Placement.Local[peer])
 	}
-	return n.Node.Link(peer, tcp.Messages)
+	s := n.Node.Stream(peer, tcp.Messages, 0, n.Endpoint.Stripes)
+	n.messageStreams.Store(peer, s)
+	return s
 }
 
 // Left implements [p2p.Network].
 func (n *Network) Left(peer int) bool {
 	if n.IsLocal(peer) {
 		return n.Bus.Left(n.Placement.Local[peer])
+	}
+	if s, ok := n.messageStreams.Load(peer); ok {
+		return s.(stream.Conn).Ended()
 	}
 	return n.Node.Left(peer, tcp.Messages)
 }

@@ -3,6 +3,7 @@ package network
 import (
 	"context"
 	"net/netip"
+	"sync"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
@@ -37,9 +38,10 @@ type Network struct {
 	Watcher  *membership.Watcher
 	Progress *membership.Progress
 
-	manner        spin.Manner
-	messageWaiter *tcp.Waiter
-	links         []*tcp.Link // scratch for the goroutine that moves messages
+	manner         spin.Manner
+	messageWaiter  *tcp.Waiter
+	messageStreams sync.Map    // by peer
+	links          []*tcp.Link // scratch for the goroutine that moves messages
 }
 
 // New returns a Network. If it has a Node, that is not in use until Start.

@@ -70,6 +70,7 @@ type Bus struct {
 	Terms Fingerprint
 
 	member   *Member
+	start    int // how much later it lies in the segment than the first bus
 	all      *[Rounds]Round
 	tally    *tally // nil on a small host
 	number   uint32 // Latest's
@@ -77,20 +78,33 @@ type Bus struct {
 	reserved int    // bytes at the start of each of this rank's slots
 }
 
-func newBus(m *Member) Bus {
+// OpenBus returns one of the buses after the Member's own, which is number 0. It is called once for each.
+func (m *Member) OpenBus(number int) (*Bus, error) {
+	s := m.segment
+	if err := s.reserve(number*s.busSpacing, s.slots); err != nil {
+		return nil, err
+	}
+	bus := newBus(m, number*s.busSpacing)
+	return &bus, nil
+}
+
+func newBus(m *Member, start int) Bus {
 	s := m.segment
 	var all [Rounds]Round
 	for i := range all {
 		all[i].Index = i
 		for rank := range s.Ranks {
-			header := s.headers + (rank*Rounds+i)*s.headerSize
+			header := start + s.headers + (rank*Rounds+i)*s.headerSize
 			table := at[int64](s.memory, header+int(unsafe.Sizeof(Header{})))
 			all[i].Headers = append(all[i].Headers, at[Header](s.memory, header))
 			all[i].Tables = append(all[i].Tables, unsafe.Slice(table, 2*s.Ranks))
-			all[i].Slots = append(all[i].Slots, s.memory[s.slots+rank*s.slotsSize+i*s.SlotSize:][:s.SlotSize:s.SlotSize])
+			all[i].Slots = append(all[i].Slots, s.memory[start+s.slots+rank*s.slotsSize+i*s.SlotSize:][:s.SlotSize:s.SlotSize])
 		}
 	}
-	return Bus{Draft: &all[0], Previous: &all[1], Latest: &all[2], member: m, all: &all, tally: s.tally(m.rank), seen: s.Ranks}
+	return Bus{
+		Draft: &all[0], Previous: &all[1], Latest: &all[2],
+		member: m, start: start, all: &all, tally: s.tally(start, m.rank), seen: s.Ranks,
+	}
 }
 
 // HeadersOf returns rank's header of each round, which rank may be writing. Any goroutine may call it.
@@ -114,7 +128,7 @@ func (b *Bus) reserveMore(size int) error {
 	s := b.member.segment
 	size = min(max(size, 2*b.reserved), s.SlotSize)
 	for round := range Rounds {
-		if err := s.reserve(s.slots+b.member.rank*s.slotsSize+round*s.SlotSize, size); err != nil {
+		if err := s.reserve(b.start+s.slots+b.member.rank*s.slotsSize+round*s.SlotSize, size); err != nil {
 			return err
 		}
 	}

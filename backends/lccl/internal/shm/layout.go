@@ -14,6 +14,8 @@ const (
 	line = 128
 	// Rounds is how many of the bus's rounds exist at once; see [Bus].
 	Rounds = 3
+	// Buses is how many a segment has. Each has rounds of its own, so a rank can wait in one and work in another.
+	Buses = 3
 	// ReportSize bounds the report of a failure.
 	ReportSize = 2048
 )
@@ -62,14 +64,15 @@ type status struct {
 	_       [line - 48]byte
 }
 
-// layout places the parts of a segment. Only the front has memory from the
-// start; slots and rings get it when their writer first needs it.
+// layout places the parts of a segment. Tallies, headers and slots are those of the first bus, and the next
+// bus's are busSpacing later. Only what comes before the first slots has memory from the start.
 type layout struct {
 	Geometry
 	headerSize         int
 	statuses, tallies  int
 	headers            int
 	slots, slotsSize   int
+	busSpacing         int
 	rings, ringSpacing int
 	size               int
 }
@@ -82,7 +85,8 @@ func (g Geometry) layout() layout {
 	l.headers = l.tallies + (2+g.teams())*line
 	l.slots = roundUp(l.headers+g.Ranks*Rounds*l.headerSize, page)
 	l.slotsSize = roundUp(Rounds*g.SlotSize, page)
-	l.rings = l.slots + g.Ranks*l.slotsSize
+	l.busSpacing = l.slots + g.Ranks*l.slotsSize
+	l.rings = Buses * l.busSpacing
 	l.ringSpacing = roundUp(int(unsafe.Sizeof(cursors{}))+g.RingSize, page)
 	l.size = l.rings + g.Ranks*g.Ranks*l.ringSpacing
 	return l

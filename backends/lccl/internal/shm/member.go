@@ -39,7 +39,7 @@ func attach(s *segment, rank int) (*Member, error) {
 	for r := range s.Ranks {
 		m.statuses = append(m.statuses, at[status](s.memory, s.statuses+r*line))
 	}
-	m.Bus = newBus(m)
+	m.Bus = newBus(m, 0)
 	s.residents.Or(1 << rank)
 	m.statuses[rank].cores = allowedCores()
 	m.statuses[rank].state.Store(joined)

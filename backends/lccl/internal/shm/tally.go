@@ -21,16 +21,16 @@ type tally struct {
 // the round's number in its high half, and the last rank to come in its low byte.
 const unlike = 1 << 16
 
-func (s *segment) tally(rank int) *tally {
+func (s *segment) tally(start, rank int) *tally {
 	if s.teams() == 1 {
 		return nil
 	}
 	team := rank / s.Team
 	return &tally{
 		first: team * s.Team, end: min((team+1)*s.Team, s.Ranks), teamSize: s.Team, teamsInTotal: uint32(s.teams()),
-		outcome: at[atomic.Uint64](s.memory, s.tallies),
-		teams:   at[atomic.Uint32](s.memory, s.tallies+line),
-		team:    at[atomic.Uint32](s.memory, s.tallies+(2+team)*line),
+		outcome: at[atomic.Uint64](s.memory, start+s.tallies),
+		teams:   at[atomic.Uint32](s.memory, start+s.tallies+line),
+		team:    at[atomic.Uint32](s.memory, start+s.tallies+(2+team)*line),
 	}
 }
 

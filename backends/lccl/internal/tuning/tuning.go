@@ -54,12 +54,19 @@ type Table struct {
 	// Access is the most of a put or get that travels in one frame.
 	Access int
 
-	// Small is the most that a host's leader receives in an operation that takes log2(hosts) steps.
+	// Radix is the most hosts that exchange fingerprints, and small operations, in one step.
+	Radix int
+	// Small is the most that a host's leader receives in an operation whose data travel with the fingerprints.
 	Small int
-	// Segment bounds what a rank holds as a proxy while a large operation crosses hosts.
+	// Segment is about what a rank holds as a proxy for one segment of a large operation.
 	Segment int
-	// Fold is how much arrives from each other host before it is reduced.
-	Fold int
+	// Staging and Inbox bound the scratch memory of the segments that are under way, and Window their number.
+	Staging, Inbox, Window int
+	// WireRate and CoreRate are what a network and a core are assumed to move in a second,
+	// for weighing more bytes against another step. The first is low, so that bytes are rarely added in vain.
+	WireRate, CoreRate int
+	// Stripes is about the most connections on which a rank sends one kind of stream, over all other hosts.
+	Stripes int
 }
 
 // Default is what the engine runs with.
@@ -85,8 +92,14 @@ var Default = Table{
 	Frame:          1 << 20,
 	Access:         128 << 10,
 	Small:          64 << 10,
-	Segment:        2 << 20,
-	Fold:           512 << 10,
+	Radix:          16,
+	Segment:        512 << 10,
+	Staging:        6 << 20,
+	Inbox:          2 << 20,
+	Window:         128,
+	WireRate:       125e6,
+	CoreRate:       10e9,
+	Stripes:        16,
 }
 
 // LargestElement is the size of a complex128.
@@ -107,9 +120,12 @@ func (t *Table) Chunk(size, least, most int) int {
 
 // Slice returns how much of each owner's share is in a segment, if a rank is the proxy of at most that many owners.
 func (t *Table) Slice(owners int) int {
-	// With very many, a segment grows to twice its size before the slices get too small for a network.
-	return max(FloorPowerOfTwo(t.Segment/owners), min(t.MinChunk, FloorPowerOfTwo(2*t.Segment/owners)), LargestElement)
+	// With very many, a segment grows to four times its size before the slices get too small for a network.
+	return max(FloorPowerOfTwo(t.Segment/owners), min(t.MinChunk, FloorPowerOfTwo(4*t.Segment/owners)), LargestElement)
 }
+
+// StripesTo returns the most connections that a stream to one rank may have, in a group of that many hosts.
+func (t *Table) StripesTo(hosts int) int { return max(t.Stripes/(hosts-1), 1) }
 
 // Geometry returns the shape of the shared memory of a host of n ranks.
 func (t *Table) Geometry(n int) shm.Geometry {

@@ -2,14 +2,42 @@ package plan
 
 import (
 	"slices"
+	"time"
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/fingerprint"
+	"lccl/backends/lccl/internal/transport"
 )
 
-// Every collective starts with the agreement: a collective on each host, an all-gather among
-// the hosts' leaders in log2(hosts) steps (Bruck's), and a broadcast on each host. Each part compares
-// fingerprints. A small operation's data travel with it, and that is the whole operation.
+// Every collective starts with the agreement: a collective on each host, an all-gather among the hosts'
+// leaders, and a broadcast on each host. Each part compares fingerprints. A small operation's data travel
+// with it, and that is the whole operation. The all-gather is Bruck's, with a radix so large that it mostly has one step.
+
+// The tags of the streams. Each has connections of its own, so as few as possible are used.
+const (
+	agreementTag transport.Tag = iota
+	firstStepTag
+	secondStepTag
+	lengthsTag
+
+	// Tags is how many there are.
+	Tags
+)
+
+// firstTag returns the tag of a large operation's first step. That follows the fingerprints on their
+// stream, unless the agreement has further steps, which must not be behind data that wait for its end.
+func (pl *Planner) firstTag() transport.Tag {
+	if len(pl.placement.Hosts) <= pl.tuning.Radix {
+		return agreementTag
+	}
+	return firstStepTag
+}
+
+// sharesStream reports whether both steps of a large operation use one stream, so that a segment starts
+// only when the last has arrived. Among many hosts that are close, that costs less than twice the connections.
+func (pl *Planner) sharesStream() bool {
+	return len(pl.placement.Hosts) > pl.tuning.Radix && pl.roundTrip < time.Millisecond
+}
 
 // A payload is the data that travel with an agreement.
 type payload struct {
@@ -23,31 +51,33 @@ type payload struct {
 	result Range
 }
 
-// agree adds the agreement, with a payload unless that is nil.
-func (p *Plan) agree(s *Stage, data *payload) {
+// agree adds the agreement, with a payload unless that is nil, and goes on to the phase Deliver.
+func (p *Plan) agree(s *builder, data *payload) {
 	hosts := p.placement.Hosts
 	first := Step{Action: OnHost, Collective: backends.Barrier}
 	last := first
 	// Blocks are kept in the order in which they arrive: this host's, then the next's, and so on round.
 	offsets := make([]int, len(hosts)+1)
-	blocks := func(from, to int) Range { return Range{Blocks, offsets[from], offsets[to] - offsets[from]} }
+	var all Range
+	blocks := func(from, to int) Range { return all.window(offsets[from], offsets[to]-offsets[from]) }
 	if data != nil {
 		for i := range hosts {
 			offsets[i+1] = offsets[i] + data.size((p.home+i)%len(hosts))
 		}
 		if first = data.collect; p.isLeader() {
-			s.scratch(Blocks, offsets[len(hosts)])
+			all = s.take(Staging, offsets[len(hosts)])
 			first.To = spanOf(blocks(0, 1))
 		}
 		result := spanOf(data.result)
 		last = Step{Action: OnHost, Collective: backends.Broadcast, DType: first.DType, From: result, To: result}
 	}
 
-	s.add(first)
-	for have := 1; have < len(hosts) && p.isLeader(); have *= 2 {
-		more := min(have, len(hosts)-have)
-		to, from := hosts[(p.home+len(hosts)-have)%len(hosts)][0], hosts[(p.home+have)%len(hosts)][0]
-		swap(s, to, blocks(0, more), from, blocks(have, have+more))
+	alone := len(p.neighbors) == 1
+	if !alone || data != nil {
+		s.add(first)
+	}
+	for have := 1; have < len(hosts) && p.isLeader(); have *= p.tuning.Radix {
+		p.swap(s, have, blocks)
 	}
 	if data != nil && p.isLeader() && data.result.Size > 0 {
 		byHost := make([]Range, len(hosts))
@@ -56,35 +86,60 @@ func (p *Plan) agree(s *Stage, data *payload) {
 		}
 		s.add(data.combine(byHost))
 	}
-	if len(p.neighbors) > 1 {
+	// A rank that is alone knows already. Its later segments need not wait until earlier operations are delivered.
+	knows := alone && !p.Kind.Traits().Pairwise
+	if knows {
+		s.add(Step{Action: Agreed})
+	}
+	s.enter(Deliver)
+	s.wait(Second)
+	if !alone {
 		s.add(last)
 	}
-	s.add(Step{Action: Agreed})
+	if p.Kind.Traits().Pairwise {
+		s.add(Step{Action: CheckBalance, DType: backends.Uint64, From: Span{data.result}})
+	}
+	if !knows {
+		s.add(Step{Action: Agreed})
+	}
 }
 
-// swap adds one step among the leaders. The size of what comes in follows from
-// the fingerprint, so nothing after that is read unless it matches.
-func swap(s *Stage, to int, out Range, from int, in Range) {
-	header := s.newTransfer()
-	s.send(to, Range{Ours, 0, fingerprint.Size})
-	s.send(to, out)
-	s.recv(from, Range{Theirs, 0, fingerprint.Size}, header)
-	s.wait(header)
-	s.add(Step{Action: Compare, Peer: from})
-	s.recv(from, in, 0)
-	s.waitForAll()
+// swap adds one step among the leaders, each of which has the blocks of that many hosts. A rank that
+// disagrees may send fewer bytes than expected, so its fingerprint is compared before they are waited for.
+func (p *Plan) swap(s *builder, have int, blocks func(from, to int) Range) {
+	hosts := p.placement.Hosts
+	leader := func(distance int) int { return hosts[(p.home+distance)%len(hosts)][0] }
+	end := min(have*p.tuning.Radix, len(hosts))
+	for distance := have; distance < end; distance += have {
+		to := leader(len(hosts) - distance)
+		s.send(to, agreementTag, Range{Ours, 0, fingerprint.Size}, Second)
+		s.send(to, agreementTag, blocks(0, min(have, end-distance)), Second)
+	}
+	s.enter(Receive)
+	compare := Step{Action: Compare}
+	for distance := have; distance < end; distance += have {
+		from, theirs := leader(distance), s.take(Inbox, fingerprint.Size)
+		s.recv(from, agreementTag, theirs, Fingerprints)
+		s.recv(from, agreementTag, blocks(distance, min(distance+have, end)), First)
+		compare.Peers, compare.From = append(compare.Peers, from), append(compare.From, theirs)
+	}
+	s.enter(Combine)
+	s.wait(Fingerprints)
+	s.add(compare)
+	s.wait(First)
 }
 
-func (p *Plan) barrier() { p.agreement = func(s *Stage) { p.agree(s, nil) } }
+func (p *Plan) barrier() { p.agreement = func(s *builder) { p.agree(s, nil) } }
 
 // agreeOnReduction adds an agreement that all-reduces from, and returns where the result will be.
-func (p *Plan) agreeOnReduction(s *Stage, from Range, dtype backends.DType, onHost, acrossHosts backends.ReduceOp) Range {
-	result := s.scratch(Result, from.Size)
+func (p *Plan) agreeOnReduction(s *builder, from Range, onHost backends.ReduceOp, acrossHosts Step) Range {
+	result := s.take(Staging, from.Size)
 	p.agree(s, &payload{
-		collect: Step{Action: OnHost, Collective: backends.Reduce, DType: dtype, Op: onHost, From: spanOf(from)},
+		collect: Step{Action: OnHost, Collective: backends.Reduce, DType: acrossHosts.DType, Op: onHost, From: spanOf(from)},
 		size:    func(int) int { return from.Size },
 		combine: func(blocks []Range) Step {
-			return Step{Action: Reduce, DType: dtype, Op: acrossHosts, From: blocks, To: Span{result}}
+			acrossHosts.From, acrossHosts.To = blocks, Span{result}
+			return acrossHosts
 		},
 		result: result,
 	})
@@ -92,9 +147,8 @@ func (p *Plan) agreeOnReduction(s *Stage, from Range, dtype backends.DType, onHo
 }
 
 func (p *Plan) smallReduction() {
-	acrossHosts := p.acrossHosts(p.placement)
-	p.agreement = func(s *Stage) {
-		result := p.agreeOnReduction(s, p.in(), p.DType, p.Op, acrossHosts)
+	p.agreement = func(s *builder) {
+		result := p.agreeOnReduction(s, p.in(), p.Op, p.acrossHosts(p.placement))
 		if p.Kind == backends.ReduceScatter {
 			result = p.parts(result, p.InCounts)[p.rank]
 		}
@@ -104,9 +158,9 @@ func (p *Plan) smallReduction() {
 
 // agreeOnGather adds an agreement that puts the ranks' parts end to end, host by host, and returns where.
 // This rank's is mine.
-func (p *Plan) agreeOnGather(s *Stage, parts []Range, mine Range) Range {
-	_, counts := p.join(parts, p.neighbors)
-	result := s.scratch(Result, Span(parts).Size())
+func (p *Plan) agreeOnGather(s *builder, parts []Range, mine Range) Range {
+	_, counts := join(parts, p.neighbors, p.DType)
+	result := s.take(Staging, Span(parts).Size())
 	p.agree(s, &payload{
 		collect: Step{Action: OnHost, Collective: backends.Gather, DType: p.DType, From: spanOf(mine), ToCounts: p.ifLeader(counts)},
 		size: func(host int) (size int) {
@@ -124,17 +178,17 @@ func (p *Plan) agreeOnGather(s *Stage, parts []Range, mine Range) Range {
 }
 
 func (p *Plan) smallAllGather() {
-	p.agreement = func(s *Stage) {
+	p.agreement = func(s *builder) {
 		parts := p.parts(p.out(), p.OutCounts)
 		result := p.agreeOnGather(s, parts, p.in())
-		byHost, _ := p.join(parts, slices.Concat(p.placement.Hosts...))
+		byHost, _ := join(parts, slices.Concat(p.placement.Hosts...), p.DType)
 		s.copy(byHost, spanOf(result))
 	}
 }
 
 // smallBroadcast is an all-gather to which only the root gives anything.
 func (p *Plan) smallBroadcast() {
-	p.agreement = func(s *Stage) {
+	p.agreement = func(s *builder) {
 		parts := p.onlyFor(p.Root, p.in())
 		if result := p.agreeOnGather(s, parts, parts[p.rank]); p.rank != p.Root {
 			s.copy(spanOf(p.out()), spanOf(result))

@@ -6,142 +6,18 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"sort"
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/interhost/plan"
 	"lccl/backends/lccl/internal/topology"
+	"lccl/backends/lccl/internal/transport"
 )
 
 // The checker runs every rank's plan on symbols, with no network and no arithmetic.
 //
 // Its transport has no buffer at all: bytes move only while both their send and their receive are
 // posted. So plans that end here cannot wait in a circle on any real one. When bytes move is left
-// to chance, which shows up a step that touches what is still posted.
-
-// A value names where some bytes come from: one rank's buffer, or a reduction of other values.
-type value int
-
-// A run is size bytes of a value, from offset on. Bytes that were never written have the value 0.
-type run struct {
-	value        value
-	offset, size int
-}
-
-type content []run
-
-func (c content) add(r run) content {
-	last := len(c) - 1
-	switch {
-	case r.size == 0:
-	case last >= 0 && c[last].value == r.value && (r.value == 0 || c[last].offset+c[last].size == r.offset):
-		c[last].size += r.size
-	default:
-		c = append(c, r)
-	}
-	return c
-}
-
-func (c content) size() (size int) {
-	for _, r := range c {
-		size += r.size
-	}
-	return size
-}
-
-// section returns bytes [offset, offset+size) of c.
-func (c content) section(offset, size int) (part content) {
-	for _, r := range c {
-		if from, to := max(offset, 0), min(offset+size, r.size); from < to {
-			part = part.add(run{r.value, r.offset + from, to - from})
-		}
-		offset -= r.size
-	}
-	return part
-}
-
-func concat(contents ...content) (all content) {
-	for _, r := range slices.Concat(contents...) {
-		all = all.add(r)
-	}
-	return all
-}
-
-// symbols gives equal expressions one value.
-type symbols map[string]value
-
-func (s symbols) of(description ...any) value {
-	key := fmt.Sprintln(description...)
-	if s[key] == 0 {
-		s[key] = value(len(s) + 1)
-	}
-	return s[key]
-}
-
-// reduce combines operands in their order. Those that are not the same bytes of their values give no value.
-func (s symbols) reduce(operands []content) (result content) {
-	if len(operands) == 1 {
-		return operands[0]
-	}
-	for at, size := 0, operands[0].size(); at < size; {
-		values, first := make([]value, len(operands)), operands[0].section(at, size-at)[0]
-		valid := true
-		for i, operand := range operands {
-			r := operand.section(at, first.size)[0]
-			values[i], first.size, valid = r.value, r.size, valid && r.value != 0 && r.offset == first.offset
-		}
-		if first.value = 0; valid {
-			first.value = s.of(values)
-		}
-		result, at = result.add(first), at+first.size
-	}
-	return result
-}
-
-// An area is runs in order of where they start.
-type area struct {
-	starts []int
-	runs   []run
-	size   int
-}
-
-func newArea(c content) *area {
-	a := &area{size: c.size()}
-	for at, i := 0, 0; i < len(c); at, i = at+c[i].size, i+1 {
-		a.starts, a.runs = append(a.starts, at), append(a.runs, c[i])
-	}
-	return a
-}
-
-// split makes a run start at offset, and returns its index.
-func (a *area) split(offset int) int {
-	if offset < 0 || offset > a.size {
-		panic(fmt.Sprintf("offset %d is outside an area of %d", offset, a.size))
-	}
-	i := sort.SearchInts(a.starts, offset)
-	if offset < a.size && (i == len(a.starts) || a.starts[i] != offset) {
-		whole, head := a.runs[i-1], offset-a.starts[i-1]
-		a.runs[i-1].size = head
-		a.starts, a.runs = slices.Insert(a.starts, i, offset), slices.Insert(a.runs, i, run{whole.value, whole.offset + head, whole.size - head})
-	}
-	return i
-}
-
-func (a *area) read(offset, size int) content {
-	from := a.split(offset)
-	to := a.split(offset + size)
-	return concat(a.runs[from:to])
-}
-
-func (a *area) write(offset int, c content) {
-	from := a.split(offset)
-	to := a.split(offset + c.size())
-	written := newArea(c)
-	for i := range written.starts {
-		written.starts[i] += offset
-	}
-	a.starts, a.runs = slices.Replace(a.starts, from, to, written.starts...), slices.Replace(a.runs, from, to, written.runs...)
-}
+// to chance, which shows up a step that touches what is still posted. So is how far each rank runs ahead.
 
 // A rank is one plan that is being run.
 type rank struct {
@@ -150,14 +26,21 @@ type rank struct {
 	// inAt and outAt are where In and Out start in their areas, which are one for an operation in place.
 	inAt, outAt int
 
-	stage     int
-	steps     []plan.Step
-	posted    int
-	transfers map[int]int
-	agreed    bool
+	// window is the most segments that it has under way. Each phase has a queue of them.
+	window, offered, delivered int
+	phases                     [plan.Phases][]*segment
+	agreed                     bool
 }
 
-func (r *rank) locate(where plan.Range) (*area, int) {
+// A segment is one that a rank has under way.
+type segment struct {
+	*rank
+	steps   [plan.Phases][]plan.Step // those that are left
+	areas   [plan.Areas]*area
+	pending [plan.Transfers]int
+}
+
+func (r *segment) locate(where plan.Range) (*area, int) {
 	switch where.Area {
 	case plan.In:
 		where.Offset += r.inAt
@@ -168,7 +51,7 @@ func (r *rank) locate(where plan.Range) (*area, int) {
 	return r.areas[where.Area], where.Offset
 }
 
-func (r *rank) read(s plan.Span) (c content) {
+func (r *segment) read(s plan.Span) (c content) {
 	for _, where := range s {
 		a, offset := r.locate(where)
 		for _, piece := range a.read(offset, where.Size) {
@@ -178,13 +61,13 @@ func (r *rank) read(s plan.Span) (c content) {
 	return c
 }
 
-func (r *rank) write(s plan.Span, c content) {
+func (r *segment) write(s plan.Span, c content) {
 	if s.Size() != c.size() {
 		panic(fmt.Sprintf("%d bytes are written to %v", c.size(), s))
 	}
 	at := 0
 	for _, where := range s {
-		if where.Area == plan.Out && !r.agreed {
+		if (where.Area == plan.Out || where.Area == plan.Residual) && !r.agreed {
 			panic("an output is written before the ranks have agreed")
 		}
 		a, offset := r.locate(where)
@@ -194,15 +77,28 @@ func (r *rank) write(s plan.Span, c content) {
 }
 
 type posting struct {
+	of       *segment
 	rest     plan.Range
-	transfer int
+	transfer plan.Transfer
 }
 
-// A link is one direction between two ranks.
+// A stream is one direction between two ranks, with one tag.
+type stream struct {
+	from, to int
+	tag      transport.Tag
+}
+
 type link struct {
-	from, to        *rank
 	sends, receives []posting
 	ready           bool // it is in the checker's list
+}
+
+// users has the one phase that may use each end of a stream, in whichever operation.
+type users map[streamEnd]plan.Phase
+
+type streamEnd struct {
+	stream
+	action plan.Action
 }
 
 type checker struct {
@@ -210,7 +106,8 @@ type checker struct {
 	placement *topology.Placement
 	random    *rand.Rand
 	ranks     []*rank
-	links     map[[2]int]*link
+	links     map[stream]*link
+	users     users
 	ready     []*link
 	// sent counts the bytes that each host has sent to others, fingerprints aside.
 	sent []int
@@ -226,8 +123,10 @@ func (c *checker) run() (err error) {
 	for stepped := true; stepped || len(c.ready) > 0; {
 		stepped = false
 		for number := range c.ranks {
-			for c.step(number) {
-				stepped = true
+			for phase := range plan.Phases {
+				for c.step(number, phase) {
+					stepped = true
+				}
 			}
 		}
 		// Either a few links move, which leaves the others' buffers posted for long, or all do.
@@ -237,8 +136,10 @@ func (c *checker) run() (err error) {
 		}
 	}
 	for number, r := range c.ranks {
-		if len(r.steps) > 0 {
-			return fmt.Errorf("deadlock: rank %d is in stage %d at: %v", number, r.stage-1, r.steps[0])
+		for phase, queue := range slices.Backward(r.phases[:]) {
+			if len(queue) > 0 {
+				return fmt.Errorf("deadlock: rank %d is in segment %d at: %v", number, r.delivered, queue[0].steps[phase][0])
+			}
 		}
 		if !r.agreed {
 			return errors.New("a plan has no agreement")
@@ -247,45 +148,68 @@ func (c *checker) run() (err error) {
 	return nil
 }
 
-// step takes a rank's next step, if it can be taken now.
-func (c *checker) step(number int) bool {
-	r := c.ranks[number]
-	if len(r.steps) == 0 {
-		return c.nextStage(r)
+// step takes the next step of a rank's phase, if it can be taken now.
+func (c *checker) step(number int, phase plan.Phase) bool {
+	if len(c.ranks[number].phases[phase]) == 0 {
+		return phase == plan.Offer && c.ranks[number].admit()
 	}
-	switch s := r.steps[0]; s.Action {
+	r := c.ranks[number].phases[phase][0]
+	if len(r.steps[phase]) == 0 {
+		r.leave(phase)
+		return true
+	}
+	s := r.steps[phase][0]
+	operands := func() (all []content) {
+		for _, source := range s.From {
+			all = append(all, r.read(plan.Span{source}))
+		}
+		return all
+	}
+	switch s.Action {
 	case plan.Send:
-		l := c.link(number, s.Peer)
-		l.sends, r.posted = append(l.sends, posting{rest: s.From[0]}), r.posted+1
+		l := c.link(stream{number, s.Peer, s.Tag}, s.Action, phase)
+		l.sends = append(l.sends, posting{r, s.From[0], s.Transfer})
+		r.pending[s.Transfer]++
 		if c.consider(l); s.From[0].Area != plan.Ours && !c.placement.SameHost(number, s.Peer) {
 			c.sent[c.placement.Host[number]] += s.From.Size()
 		}
 	case plan.Recv:
-		l := c.link(s.Peer, number)
-		l.receives, r.posted = append(l.receives, posting{s.To[0], s.Transfer}), r.posted+1
-		r.transfers[s.Transfer]++
+		l := c.link(stream{s.Peer, number, s.Tag}, s.Action, phase)
+		l.receives = append(l.receives, posting{r, s.To[0], s.Transfer})
+		r.pending[s.Transfer]++
+		r.write(s.To, content{{size: s.To.Size()}}) // a transport may write at once
 		c.consider(l)
 	case plan.Wait:
-		if s.Transfer == 0 && r.posted > 0 || r.transfers[s.Transfer] > 0 {
+		if r.pending[s.Transfer] > 0 {
+			return false
+		}
+	case plan.AwaitAgreement:
+		if !r.agreed {
 			return false
 		}
 	case plan.Copy:
 		r.write(s.To, r.read(s.From))
 	case plan.Reduce:
-		operands := make([]content, len(s.From))
-		for i, source := range s.From {
-			operands[i] = r.read(plan.Span{source})
+		r.write(s.To, c.reduce(operands()))
+	case plan.Quantize:
+		r.write(s.To, c.quantize(r.read(s.From)))
+	case plan.Dequantize:
+		r.write(s.To, c.dequantize(operands(), s.To.Size()))
+	case plan.Remember:
+		if from := r.read(s.From); !slices.Equal(c.quantize(from), r.read(s.To)) || from[0].offset != s.Residual.Offset {
+			panic("what is remembered is not what was encoded")
 		}
-		r.write(s.To, c.reduce(operands))
+		r.write(plan.Span{s.Residual}, r.read(s.From))
 	case plan.OnHost:
-		return c.onHost(c.placement.Neighbors(number))
+		return c.onHost(c.placement.Neighbors(number), phase)
 	case plan.Compare:
-		got, want := r.read(plan.Span{{Area: plan.Theirs, Size: r.areas[plan.Theirs].size}}), c.ranks[s.Peer].areas[plan.Ours].runs
-		if !slices.Equal(got, concat(want)) {
-			panic(fmt.Sprintf("rank %d compares with something else than rank %d's fingerprint", number, s.Peer))
+		for i, got := range operands() {
+			if !slices.Equal(got, concat(c.ranks[s.Peers[i]].areas[plan.Ours].runs)) {
+				panic(fmt.Sprintf("rank %d compares with something else than rank %d's fingerprint", number, s.Peers[i]))
+			}
 		}
 	case plan.Agreed:
-		if slices.ContainsFunc(c.ranks, func(other *rank) bool { return other.stage == 0 }) {
+		if slices.ContainsFunc(c.ranks, func(other *rank) bool { return other.offered == 0 }) {
 			panic("the agreement has ended without some rank")
 		}
 		r.agreed = true
@@ -293,33 +217,51 @@ func (c *checker) step(number int) bool {
 		if want := c.promised(plan.Balance, false); !slices.Equal(r.read(s.From), content{{want, 0, 8}}) {
 			panic("the balance that is checked is not that of all ranks")
 		}
-	case plan.Push:
+	case plan.CheckLengths:
+		panic("ranks that agree need no diagnosis")
 	}
-	r.steps = r.steps[1:]
+	r.steps[phase] = r.steps[phase][1:]
 	return true
 }
 
-func (c *checker) nextStage(r *rank) bool {
-	if r.posted > 0 {
-		panic("a stage has ended with buffers posted")
-	}
-	if r.stage == r.plan.Stages {
+func (r *rank) admit() bool {
+	if r.offered == r.plan.Segments || r.offered-r.delivered == r.window {
 		return false
 	}
-	stage := r.plan.Stage(r.stage)
-	for a := plan.Blocks; a < plan.Areas; a++ {
-		r.areas[a] = newArea(content{}.add(run{size: stage.Scratch[a]}))
-	}
-	r.steps, r.stage = stage.Steps, r.stage+1
+	planned := r.plan.Segment(r.offered)
+	s := &segment{rank: r, steps: planned.Steps, areas: r.areas}
+	s.areas[plan.Staging] = newArea(content{}.add(run{size: planned.Scratch[plan.Staging]}))
+	r.phases[plan.Offer], r.offered = append(r.phases[plan.Offer], s), r.offered+1
 	return true
 }
 
-func (c *checker) link(from, to int) *link {
-	key := [2]int{from, to}
-	if c.links[key] == nil {
-		c.links[key] = &link{from: c.ranks[from], to: c.ranks[to]}
+// leave moves a segment on, and gives it an inbox for just as long as it is promised one.
+func (r *segment) leave(phase plan.Phase) {
+	r.phases[phase] = r.phases[phase][1:]
+	switch phase {
+	case plan.Offer:
+		size := r.plan.Segment(r.offered - 1 - len(r.phases[phase])).Scratch[plan.Inbox]
+		r.areas[plan.Inbox] = newArea(content{}.add(run{size: size}))
+	case plan.Combine:
+		r.areas[plan.Inbox] = nil
+	case plan.Deliver:
+		if r.delivered++; r.pending != [plan.Transfers]int{} {
+			panic("a segment has ended with buffers posted")
+		}
+		return
+	default:
 	}
-	return c.links[key]
+	r.phases[phase+1] = append(r.phases[phase+1], r)
+}
+
+func (c *checker) link(s stream, action plan.Action, phase plan.Phase) *link {
+	if user, used := c.users[streamEnd{s, action}]; used && user != phase {
+		panic(fmt.Sprintf("two phases use stream %v", s))
+	}
+	if c.users[streamEnd{s, action}] = phase; c.links[s] == nil {
+		c.links[s] = new(link)
+	}
+	return c.links[s]
 }
 
 func (c *checker) consider(l *link) {
@@ -332,35 +274,36 @@ func (c *checker) consider(l *link) {
 func (c *checker) move(index int) {
 	l, last := c.ready[index], len(c.ready)-1
 	l.ready, c.ready[index], c.ready = false, c.ready[last], c.ready[:last]
-	from, to := &l.sends[0].rest, &l.receives[0].rest
-	size := min(from.Size, to.Size)
-	l.to.write(plan.Span{{Area: to.Area, Offset: to.Offset, Size: size}}, l.from.read(plan.Span{{Area: from.Area, Offset: from.Offset, Size: size}}))
-	from.Offset, from.Size, to.Offset, to.Size = from.Offset+size, from.Size-size, to.Offset+size, to.Size-size
-	if from.Size == 0 {
-		l.sends = l.sends[1:]
-		l.from.posted--
-	}
-	if to.Size == 0 {
-		l.to.transfers[l.receives[0].transfer]--
-		l.receives = l.receives[1:]
-		l.to.posted--
+	from, to := l.sends[0], l.receives[0]
+	size := min(from.rest.Size, to.rest.Size)
+	from.rest.Size, to.rest.Size = size, size
+	to.of.write(plan.Span{to.rest}, from.of.read(plan.Span{from.rest}))
+	for _, queue := range []*[]posting{&l.sends, &l.receives} {
+		first := &(*queue)[0]
+		if first.rest.Offset, first.rest.Size = first.rest.Offset+size, first.rest.Size-size; first.rest.Size == 0 {
+			first.of.pending[first.transfer]--
+			*queue = (*queue)[1:]
+		}
 	}
 	c.consider(l)
 }
 
 // onHost runs a collective of one host, if all its ranks have come to it.
-func (c *checker) onHost(ranks []int) bool {
-	steps, ins := make([]plan.Step, len(ranks)), make([]content, len(ranks))
+func (c *checker) onHost(ranks []int, phase plan.Phase) bool {
+	if phase != plan.Offer && phase != plan.Deliver {
+		panic("a phase that has no bus has a step on the host")
+	}
 	for _, number := range slices.Backward(ranks) {
-		if r := c.ranks[number]; len(r.steps) == 0 || r.steps[0].Action != plan.OnHost {
+		if queue := c.ranks[number].phases[phase]; len(queue) == 0 || len(queue[0].steps[phase]) == 0 || queue[0].steps[phase][0].Action != plan.OnHost {
 			return false
 		}
 	}
+	steps, ins := make([]plan.Step, len(ranks)), make([]content, len(ranks))
 	for i, number := range ranks {
-		r := c.ranks[number]
-		steps[i], ins[i] = r.steps[0], r.read(r.steps[0].From)
-		if s := steps[i]; r.posted > 0 || s.Collective != steps[0].Collective || s.Peer != steps[0].Peer || s.Op != steps[0].Op {
-			panic(fmt.Sprintf("rank %d has buffers posted, or differs from its host, at: %v", number, s))
+		r := c.ranks[number].phases[phase][0]
+		steps[i], ins[i] = r.steps[phase][0], r.read(r.steps[phase][0].From)
+		if s := steps[i]; s.Collective != steps[0].Collective || s.Peer != steps[0].Peer || s.Op != steps[0].Op {
+			panic(fmt.Sprintf("rank %d differs from its host, at: %v", number, s))
 		}
 	}
 	part := func(of, to int) content {
@@ -375,7 +318,7 @@ func (c *checker) onHost(ranks []int) bool {
 	}
 	all := concat(ins...)
 	for i, number := range ranks {
-		r, s := c.ranks[number], steps[i]
+		r, s := c.ranks[number].phases[phase][0], steps[i]
 		switch isRoot := i == s.Peer; {
 		case s.Collective == backends.Broadcast && !isRoot:
 			r.write(s.To, ins[s.Peer])
@@ -384,13 +327,15 @@ func (c *checker) onHost(ranks []int) bool {
 		case s.Collective == backends.Gather && isRoot, s.Collective == backends.AllGather:
 			requireCounts(s, ins)
 			r.write(s.To, all)
+		case s.Collective == backends.Scatter:
+			r.write(s.To, part(s.Peer, i))
 		case s.Collective == backends.ReduceScatter:
 			r.write(s.To, c.reduce(column(i)))
 		case s.Collective == backends.AllToAll:
 			requireCounts(s, column(i))
 			r.write(s.To, concat(column(i)...))
 		}
-		r.steps = r.steps[1:]
+		r.steps[phase] = r.steps[phase][1:]
 	}
 	return true
 }
@@ -417,20 +362,41 @@ func (c *checker) promised(of plan.Area, flat bool) value {
 	if c.symbols[key] != 0 {
 		return c.symbols[key]
 	}
+	c.symbols[key] = cmp.Or(c.reduce(c.partials(of, flat, 1))[0].value, -1)
+	return c.symbols[key]
+}
+
+// partials returns the first size bytes of each host's own reduction.
+func (c *checker) partials(of plan.Area, flat bool, size int) (hosts []content) {
 	byHost := map[int][]content{}
 	for number := range c.ranks {
 		first := c.placement.Neighbors(number)[0]
 		if flat {
 			first = number
 		}
-		byHost[first] = append(byHost[first], content{{c.of(of, number), 0, 1}})
+		byHost[first] = append(byHost[first], content{{c.of(of, number), 0, size}})
 	}
-	var hosts []content
 	for number := range c.ranks {
 		if byHost[number] != nil {
 			hosts = append(hosts, c.reduce(byHost[number]))
 		}
 	}
-	c.symbols[key] = cmp.Or(c.reduce(hosts)[0].value, -1)
-	return c.symbols[key]
+	return hosts
+}
+
+// compressed returns the documented result of a compressed all-reduce: each host's partial
+// is quantized once and, beyond two hosts, their sum once more.
+func (c *checker) compressed(size int) content {
+	if size == 0 {
+		return nil
+	}
+	hosts := c.partials(plan.In, false, size)
+	for i := range hosts {
+		hosts[i] = c.quantize(hosts[i])
+	}
+	sum := c.dequantize(hosts, size)
+	if len(hosts) > 2 {
+		sum = c.dequantize([]content{c.quantize(sum)}, size)
+	}
+	return sum
 }

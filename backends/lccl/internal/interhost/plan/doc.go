@@ -4,12 +4,17 @@
 // neither memory nor the network. So a plan can be cached, printed, and checked without
 // running it, as this package's tests do. Package interhost runs plans.
 //
-// All plans keep these rules:
+// A plan is a series of segments, each with steps for the four [Phase]s of a pipeline. A segment
+// passes through the phases in order, and each phase takes the segments in order, those of the next
+// collective after those of this one. So a rank sends far ahead of what it has received, and the
+// order on each stream and each of the host's buses is the same whatever the timing, provided that
+// plans keep these rules:
 //
-//   - The first stage is the agreement, which is the same for every operation, so ranks
-//     that disagree still meet. No output is written before its Agreed step.
-//   - A rank has nothing posted when it starts a step on its host, or ends a stage.
-//   - Nothing relies on a transport to buffer a send that has no receive yet.
+//   - The first segment is the agreement, whose pattern is the same for every operation, so ranks
+//     that disagree still meet. Data are sent before it has ended, but no output is written.
+//   - One phase alone sends on a stream, and one alone receives on it.
+//   - Only Offer and Deliver have steps on the host. Each has a bus of its own.
+//   - Nothing relies on a transport to buffer a send, or on a later segment having begun.
 //   - A reduction combines each host's ranks in rank order, and then the hosts in theirs.
 //
 // One goroutine at a time uses a [Planner] and its plans.

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -17,7 +18,7 @@ import (
 )
 
 // tiny makes a few hundred bytes take several segments and chunks.
-var tiny = tuning.Table{MinChunk: 32, Small: 128, Segment: 512, Fold: 48}
+var tiny = tuning.Table{MinChunk: 32, Small: 128, Segment: 256, Radix: 3, WireRate: 1e6, CoreRate: 1e8}
 
 // A collective is one operation of all ranks, on elements of 4 bytes.
 type collective struct {
@@ -29,6 +30,20 @@ type collective struct {
 	count   int
 	uneven  bool
 	inPlace func(rank int) bool
+	// compress is for an all-reduce, in which even ranks then have a residual.
+	compress bool
+}
+
+// A cluster is where collectives are checked.
+type cluster struct {
+	placement *topology.Placement
+	table     *tuning.Table
+	roundTrip time.Duration
+	users     users
+}
+
+func near(placement *topology.Placement, table *tuning.Table) cluster {
+	return cluster{placement: placement, table: table, users: users{}}
 }
 
 const width = 4
@@ -78,6 +93,9 @@ func (o collective) share(c *checker, me int) (r plan.Request, inAt, outAt int, 
 		if r.InSize = o.count * width; isRoot || o.kind == backends.AllReduce {
 			r.OutSize, want = r.InSize, func() content { return reduction(0, o.count) }
 		}
+		if o.compress {
+			r.Compression, r.Feedback, want = backends.CompressInt8, me%2 == 0, func() content { return c.compressed(r.InSize) }
+		}
 	case backends.AllGather, backends.Gather:
 		if r.InSize = ownParts[me] * width; isRoot || o.kind == backends.AllGather {
 			r.OutSize, r.OutCounts, inAt = sum(ownParts)*width, ownParts, sum(ownParts[:me])*width
@@ -103,14 +121,20 @@ func (o collective) share(c *checker, me int) (r plan.Request, inAt, outAt int, 
 }
 
 // check runs o's plans, and returns the checker if every rank's output is right. Tamper may change a plan first.
-func check(random *rand.Rand, placement *topology.Placement, table *tuning.Table, o collective, tamper func(int, *plan.Plan)) (*checker, error) {
-	c := &checker{symbols: symbols{}, placement: placement, random: random, links: map[[2]int]*link{}, sent: make([]int, len(placement.Hosts))}
+func check(random *rand.Rand, on cluster, o collective, tamper func(int, *plan.Plan)) (*checker, error) {
+	placement := on.placement
+	c := &checker{
+		symbols: symbols{}, placement: placement, random: random, links: map[stream]*link{}, users: on.users,
+		sent: make([]int, len(placement.Hosts)),
+	}
 	var wants []func() content
 	for me := range placement.Size() {
 		request, inAt, outAt, want := o.share(c, me)
-		r := &rank{plan: plan.NewPlanner(placement, table, me).For(request), transfers: map[int]int{}}
+		planner := plan.NewPlanner(placement, on.table, me)
+		planner.SetRoundTrip(on.roundTrip)
+		r := &rank{plan: planner.For(request), window: []int{1, 2, 100}[random.IntN(3)]}
 		r.areas[plan.Ours] = newArea(content{{c.of(plan.Ours, me), 0, fingerprint.Size}})
-		r.areas[plan.Theirs] = newArea(content{{size: fingerprint.Size}})
+		r.areas[plan.Residual] = newArea(content{}.add(run{size: request.InSize}))
 		r.areas[plan.Balance] = newArea(content{{c.of(plan.Balance, me), 0, 8}})
 		input := content{}.add(run{c.of(plan.In, me), 0, request.InSize})
 		r.areas[plan.In], r.areas[plan.Out] = newArea(input), newArea(content{}.add(run{size: request.OutSize}))
@@ -128,7 +152,7 @@ func check(random *rand.Rand, placement *topology.Placement, table *tuning.Table
 		return nil, err
 	}
 	for me, r := range c.ranks {
-		if got, want := r.read(plan.Span{{Area: plan.Out, Size: r.plan.OutSize}}), wants[me](); !slices.Equal(got, want) {
+		if got, want := (&segment{rank: r, areas: r.areas}).read(plan.Span{{Area: plan.Out, Size: r.plan.OutSize}}), wants[me](); !slices.Equal(got, want) {
 			return nil, fmt.Errorf("rank %d, by %s, has %v, not %v", me, r.plan.Algorithm, got, want)
 		}
 	}
@@ -176,14 +200,22 @@ func TestPlansOfRandomPlacements(t *testing.T) {
 	for seed := range uint64(150) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		placement := randomPlacement(random, 2+random.IntN([]int{3, 8, 24}[seed%3]))
+		on := near(placement, &tiny)
+		on.roundTrip = time.Duration(random.IntN(2)) * time.Second
+		all := []collective{{
+			kind: backends.AllReduce, dtype: backends.Float32, op: []backends.ReduceOp{backends.Sum, backends.Avg}[seed%2],
+			count: random.IntN([]int{300, 9000}[random.IntN(2)]), inPlace: func(rank int) bool { return rank%3 > 0 }, compress: true,
+		}}
 		for _, kind := range kinds {
-			o := randomCollective(random, kind, placement.Size(), random.IntN([]int{2, 12, 300}[random.IntN(3)]))
-			c, err := check(random, placement, &tiny, o, nil)
+			all = append(all, randomCollective(random, kind, placement.Size(), random.IntN([]int{2, 12, 300}[random.IntN(3)])))
+		}
+		for _, o := range all {
+			c, err := check(random, on, o, nil)
 			require.NoError(t, err, "seed %d: %+v on %v", seed, o, placement.Hosts)
 			used[c.ranks[0].plan.Algorithm] = true
 		}
 	}
-	assert.Len(t, used, 6, "some algorithm was never chosen")
+	assert.Len(t, used, 7, "some algorithm was never chosen")
 }
 
 // Operations that have a part for each rank take the square of the size to check, so the largest groups leave them out.
@@ -202,7 +234,7 @@ func TestPlansOfLargePlacements(t *testing.T) {
 		random := rand.New(rand.NewPCG(uint64(c.size), 0))
 		placement := topology.Place(c.size, func(rank int) int { return (rank + rank/1000) * c.hosts / c.size })
 		for _, kind := range c.kinds {
-			_, err := check(random, placement, &tuning.Default, randomCollective(random, kind, c.size, c.count), nil)
+			_, err := check(random, near(placement, &tuning.Default), randomCollective(random, kind, c.size, c.count), nil)
 			require.NoError(t, err, "%v of %d ranks", kind, c.size)
 		}
 	}
@@ -213,13 +245,13 @@ func largeAllReduce(count int) collective {
 }
 
 func TestALargeAllReduceSendsTheLeastAndHoldsLittle(t *testing.T) {
-	const hosts, count = 4, 1 << 24
+	const hosts, count = 4, 1 << 22
 	placement := topology.Place(3*hosts, func(rank int) int { return rank % hosts })
-	c, err := check(rand.New(rand.NewPCG(1, 0)), placement, &tuning.Default, largeAllReduce(3*count), nil)
+	c, err := check(rand.New(rand.NewPCG(1, 0)), near(placement, &tuning.Default), largeAllReduce(3*count), nil)
 	require.NoError(t, err)
 	assert.Equal(t, slices.Repeat([]int{2 * 3 * count * width * (hosts - 1) / hosts}, hosts), c.sent)
-	for index := range c.ranks[0].plan.Stages {
-		assert.LessOrEqual(t, sum(c.ranks[0].plan.Stage(index).Scratch[:]), 4<<20)
+	for index := range c.ranks[0].plan.Segments {
+		assert.LessOrEqual(t, sum(c.ranks[0].plan.Segment(index).Scratch[:]), 1<<20)
 	}
 }
 
@@ -233,42 +265,65 @@ func TestTheCheckerFindsFaults(t *testing.T) {
 		}
 		return nil
 	}
-	for complaint, spoil := range map[string]func(steps []plan.Step){
-		"deadlock":            func(steps []plan.Step) { last(steps, plan.Send).Action = plan.Push },
-		"with buffers posted": func(steps []plan.Step) { last(steps, plan.Wait).Action = plan.Push },
-		"rank 0, by segments": func(steps []plan.Step) { slices.Reverse(last(steps, plan.Reduce).From) },
+	drop := func(step *plan.Step) { *step = plan.Step{Action: plan.Copy} }
+	for complaint, spoil := range map[string]func(s *plan.Segment){
+		"deadlock":             func(s *plan.Segment) { drop(last(s.Steps[plan.Combine], plan.Send)) },
+		"with buffers posted":  func(s *plan.Segment) { drop(last(s.Steps[plan.Deliver], plan.Wait)) },
+		"rank 0, by two steps": func(s *plan.Segment) { slices.Reverse(last(s.Steps[plan.Combine], plan.Reduce).From) },
+		"two phases use":       func(s *plan.Segment) { last(s.Steps[plan.Combine], plan.Send).Tag = 0 },
 	} {
-		_, err := check(rand.New(rand.NewPCG(1, 0)), placement, &tiny, largeAllReduce(48), func(rank int, p *plan.Plan) {
+		_, err := check(rand.New(rand.NewPCG(1, 0)), near(placement, &tiny), largeAllReduce(48), func(rank int, p *plan.Plan) {
 			if rank == 1 {
-				spoil(p.Stage(1).Steps)
+				spoil(p.Segment(1))
 			}
 		})
 		assert.ErrorContains(t, err, complaint)
 	}
 }
 
+func TestTheRoundTripChoosesTheAlgorithm(t *testing.T) {
+	for _, c := range []struct {
+		hosts, size int
+		roundTrip   time.Duration
+		want        string
+	}{
+		{2, 25 << 20, 30 * time.Millisecond, "one step"},
+		{2, 25 << 20, 50 * time.Microsecond, "two steps"},
+		{4, 256 << 10, 20 * time.Millisecond, "one step"},
+		{4, 256 << 10, 100 * time.Microsecond, "two steps"},
+		{4, 25 << 20, 20 * time.Millisecond, "two steps"},
+		{64, 256 << 10, time.Second, "two steps"},
+	} {
+		planner := plan.NewPlanner(topology.Apart(c.hosts), &tuning.Default, 0)
+		planner.SetRoundTrip(c.roundTrip)
+		shape := plan.Shape{Kind: backends.AllReduce, DType: backends.Float32, Op: backends.Sum, InSize: c.size, OutSize: c.size}
+		assert.Equal(t, c.want, planner.For(plan.Request{Shape: shape}).Algorithm, "%+v", c)
+	}
+}
+
 func TestPlansAreCachedAndCanBePrinted(t *testing.T) {
 	planner := plan.NewPlanner(topology.Apart(2), &tuning.Default, 0)
 	request := plan.Request{Shape: plan.Shape{Kind: backends.AllReduce, DType: backends.Float32, Op: backends.Sum, InSize: 8, OutSize: 8}}
-	first := planner.For(request).Stage(0)
-	assert.Same(t, first, planner.For(request).Stage(0))
-	assert.Equal(t, `on host reduce from [in[0:8]] to [blocks[0:8]]
-send rank 1 from [ours[0:28]]
-send rank 1 from [blocks[0:8]]
-recv rank 1 to [theirs[0:28]] in transfer 1
-wait in transfer 1
-compare rank 1
-recv rank 1 to [blocks[8:16]]
-wait
-reduce from [blocks[0:8] blocks[8:16]] to [result[0:8]]
-agreed
-copy from [result[0:8]] to [out[0:8]]
+	first := planner.For(request).Segment(0)
+	assert.Same(t, first, planner.For(request).Segment(0))
+	assert.Equal(t, `offer: on host reduce from [in[0:8]] to [staging[64:72]]
+offer: send second, rank 1, tag 0, from [ours[0:28]]
+offer: send second, rank 1, tag 0, from [staging[64:72]]
+receive: recv fingerprints, rank 1, tag 0, to [inbox[0:28]]
+receive: recv first, rank 1, tag 0, to [staging[72:80]]
+combine: wait fingerprints
+combine: compare ranks [1] from [inbox[0:28]]
+combine: wait first
+combine: reduce from [staging[64:72] staging[72:80]] to [staging[0:8]]
+combine: agreed
+deliver: wait second
+deliver: copy from [staging[0:8]] to [out[0:8]]
 `, first.String())
 
 	for size := range 5000 {
 		other := request
 		other.InSize, other.OutSize = 12+4*size, 12+4*size
-		planner.For(other).Stage(0)
+		planner.For(other).Segment(0)
 	}
-	assert.NotSame(t, first, planner.For(request).Stage(0), "the cache is not bounded")
+	assert.NotSame(t, first, planner.For(request).Segment(0), "the cache is not bounded")
 }

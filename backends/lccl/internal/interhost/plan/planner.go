@@ -2,6 +2,7 @@ package plan
 
 import (
 	"slices"
+	"time"
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/topology"
@@ -25,14 +26,18 @@ type Shape struct {
 	// These are in bytes. A rank that has no such buffer has 0.
 	InSize, OutSize int
 	// InPlace is set for an all-to-all whose input is its output.
-	InPlace bool
+	InPlace     bool
+	Compression backends.Compression
+	// Feedback is set if it has a [backends.Op.Residual].
+	Feedback bool
 }
 
 // RequestOf returns op's.
 func RequestOf(op *backends.Op) Request {
 	return Request{Shape{
 		Kind: op.Kind, DType: op.DType, Op: op.Reduce, Root: op.Peer, InSize: op.In.Size(), OutSize: op.Out.Size(),
-		InPlace: op.Kind == backends.AllToAll && op.In.Size() > 0 && op.In.Equal(op.Out),
+		InPlace:     op.Kind == backends.AllToAll && op.In.Size() > 0 && op.In.Equal(op.Out),
+		Compression: op.Compression, Feedback: op.Residual != nil,
 	}, op.InCounts, op.OutCounts}
 }
 
@@ -44,7 +49,9 @@ type algorithm struct {
 }
 
 // algorithms is the one table that chooses: the first that applies is taken. All ranks that
-// agree on an operation must take the same, so a condition may use only what they compare.
+// agree on an operation must take the same, so a condition may use only what they compare,
+// and the round trip on which they have agreed. No result depends on the choice, except in a
+// compressed all-reduce, where the number of hosts alone decides.
 var algorithms = []algorithm{
 	{"barrier", func(p *Plan) bool { return p.Kind == backends.Barrier }, (*Plan).barrier},
 	{"direct exchange", func(p *Plan) bool { return p.Kind.Traits().Pairwise }, (*Plan).exchange},
@@ -55,46 +62,69 @@ var algorithms = []algorithm{
 		return p.Kind == backends.Broadcast && p.InSize <= p.tuning.Small
 	}, (*Plan).smallBroadcast},
 	{"small reduction", func(p *Plan) bool {
-		return p.Op != 0 && p.InSize <= p.tuning.Small/(len(p.placement.Hosts)-1) && !p.needsAllRanks()
+		return p.Op != 0 && p.InSize <= p.tuning.Small/(len(p.placement.Hosts)-1) && !p.needsAllRanks() && p.Compression == 0
 	}, (*Plan).smallReduction},
-	{"segments", func(*Plan) bool { return true }, (*Plan).segments},
+	{"one step", (*Plan).oneStepIsFaster, func(p *Plan) { p.segments(true) }},
+	{"two steps", func(*Plan) bool { return true }, func(p *Plan) { p.segments(false) }},
 }
 
-// A Plan is one rank's steps in a collective, in stages. A large operation has many, so each is built when it is first needed.
+// oneStepIsFaster weighs the bytes that sending everything straight to every host adds, against the step that it saves.
+func (p *Plan) oneStepIsFaster() bool {
+	hosts, size := float64(len(p.placement.Hosts)), float64(p.InSize)
+	var seconds float64
+	switch {
+	case p.Kind == backends.AllGather || p.Kind == backends.ReduceScatter:
+		return true // they have only one
+	case p.Compression != 0:
+		return hosts == 2
+	case p.needsAllRanks() || len(p.placement.Hosts) > p.tuning.Radix:
+		return false
+	case p.Kind == backends.AllReduce: // every host also reduces everything
+		seconds = size*(hosts-1)*(hosts-2)/hosts/float64(p.tuning.WireRate) + size/float64(p.tuning.CoreRate)
+	default:
+		seconds = size * (hosts - 2) / float64(p.tuning.WireRate)
+	}
+	return time.Duration(seconds*float64(time.Second)) <= (p.roundTrip+stepOverhead)/2
+}
+
+// stepOverhead is what system calls and waking a thread add to the round trip that a kernel measures.
+const stepOverhead = 20 * time.Microsecond
+
+// A Plan is one rank's steps in a collective, in segments. A large operation has many, so each is built when it is first needed.
 type Plan struct {
 	Request
 	*Planner
 	// Algorithm is the name of the one that was chosen.
 	Algorithm string
-	// Stages is how many there are.
-	Stages int
-	// Weights are the factors of a Reduce step whose Op is PremulSum.
-	Weights []float64
+	// Segments is how many there are.
+	Segments int
 	// Sent and Expected are this rank's parts for and from each rank, in a gather, scatter or all-to-all.
 	Sent, Expected []Range
 	// Balance is the sum of those parts' [fingerprint.BalanceOf].
 	Balance uint64
 
-	// agreement builds stage 0, and data each later one, counting from 0 again.
-	agreement func(*Stage)
-	data      func(s *Stage, index int)
-	built     map[int]*Stage
+	// agreement builds segment 0, and data each later one, counting from 0 again.
+	agreement func(*builder)
+	data      func(s *builder, index int)
+	built     map[int]*Segment
 }
 
-// Stage returns one of the plan's stages, which must not be changed.
-func (p *Plan) Stage(index int) *Stage {
+// Segment returns one of the plan's segments, which must not be changed.
+func (p *Plan) Segment(index int) *Segment {
 	if s := p.built[index]; s != nil {
 		return s
 	}
-	s := new(Stage)
+	b := &builder{Segment: new(Segment), oneStream: p.sharesStream()}
 	if index == 0 {
-		p.agreement(s)
+		p.agreement(b)
 	} else {
-		p.data(s, index-1)
+		p.data(b, index-1)
 	}
-	weight := 0
-	for _, step := range s.Steps {
-		weight += stepWeight + len(step.From) + len(step.To)
+	s, weight := b.Segment, 0
+	for _, steps := range s.Steps {
+		for _, step := range steps {
+			weight += stepWeight + len(step.From) + len(step.To)
+		}
 	}
 	if p.admit(weight) {
 		p.built[index] = s
@@ -109,19 +139,25 @@ func (p *Plan) needsAllRanks() bool {
 	return p.Op == backends.Avg && !p.DType.Supports(backends.PremulSum)
 }
 
-// acrossHosts returns the reduction that combines the hosts' own results, and sets its weights.
-func (p *Plan) acrossHosts(placement *topology.Placement) backends.ReduceOp {
+// acrossHosts returns the Reduce step that combines the hosts' own results, but for its From and To.
+func (p *Plan) acrossHosts(placement *topology.Placement) Step {
+	step := Step{Action: Reduce, DType: p.DType, Op: p.Op}
 	switch {
 	case p.Op == backends.PremulSum:
-		return backends.Sum
+		step.Op = backends.Sum
 	case p.Op == backends.Avg && placement.Fewest*len(placement.Hosts) != placement.Size():
-		p.Weights = make([]float64, len(placement.Hosts))
-		for h, ranks := range placement.Hosts {
-			p.Weights[h] = float64(len(ranks)) / float64(placement.Size())
-		}
-		return backends.PremulSum
+		step.Op, step.Weights = backends.PremulSum, hostWeights(placement, 1)
 	}
-	return p.Op
+	return step
+}
+
+// hostWeights returns each host's share of total, by its number of ranks.
+func hostWeights(placement *topology.Placement, total int) []float64 {
+	weights := make([]float64, len(placement.Hosts))
+	for h, ranks := range placement.Hosts {
+		weights[h] = float64(total*len(ranks)) / float64(placement.Size())
+	}
+	return weights
 }
 
 func (p *Plan) in() Range  { return Range{In, 0, p.InSize} }
@@ -149,10 +185,10 @@ func (p *Plan) onlyFor(rank int, whole Range) []Range {
 }
 
 // join returns the parts of ranks, end to end, and their lengths in elements.
-func (p *Plan) join(parts []Range, ranks []int) (Span, []int) {
+func join(parts []Range, ranks []int, dtype backends.DType) (Span, []int) {
 	chosen, counts := make([]Range, len(ranks)), make([]int, len(ranks))
 	for i, r := range ranks {
-		chosen[i], counts[i] = parts[r], p.DType.Count(parts[r].Size)
+		chosen[i], counts[i] = parts[r], dtype.Count(parts[r].Size)
 	}
 	return spanOf(chosen...), counts
 }
@@ -168,8 +204,9 @@ type Planner struct {
 	// apart is the placement for a reduction that cannot be done host by host. It is made when needed.
 	apart *topology.Placement
 
-	plans  map[key]*Plan
-	weight int
+	roundTrip time.Duration
+	plans     map[key]*Plan
+	weight    int
 }
 
 type key struct {
@@ -179,7 +216,7 @@ type key struct {
 
 // The weight of a plan counts its ranges, each of about 24 bytes.
 const (
-	stepWeight = 6
+	stepWeight = 10
 	// maxWeight keeps the cache under a MiB.
 	maxWeight = 1 << 15
 )
@@ -192,6 +229,12 @@ func NewPlanner(placement *topology.Placement, t *tuning.Table, rank int) *Plann
 	}
 }
 
+// SetRoundTrip tells pl how far apart the hosts are. All ranks give the same, before the same collective.
+func (pl *Planner) SetRoundTrip(d time.Duration) {
+	pl.roundTrip = d
+	clear(pl.plans)
+}
+
 // For returns the plan for r. A training loop repeats a few requests, so it is mostly one that was made before.
 func (pl *Planner) For(r Request) *Plan {
 	k := key{r.Shape, digest.Of(digest.Of(0, r.InCounts...), r.OutCounts...)}
@@ -199,7 +242,7 @@ func (pl *Planner) For(r Request) *Plan {
 		return p
 	}
 	r.InCounts, r.OutCounts = slices.Clone(r.InCounts), slices.Clone(r.OutCounts)
-	p := &Plan{Request: r, Planner: pl, Stages: 1, built: map[int]*Stage{}}
+	p := &Plan{Request: r, Planner: pl, Segments: 1, built: map[int]*Segment{}}
 	chosen := algorithms[slices.IndexFunc(algorithms, func(a algorithm) bool { return a.applies(p) })]
 	p.Algorithm = chosen.name
 	chosen.prepare(p)

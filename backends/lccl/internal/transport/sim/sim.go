@@ -8,6 +8,7 @@ package sim
 import (
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"lccl/backends/lccl/internal/spin"
@@ -19,7 +20,7 @@ import (
 // Options describe a network.
 type Options struct {
 	Seed uint64
-	// MaxDelay bounds the time that bytes take to arrive, which is chosen for each direction of each link.
+	// MaxDelay bounds the time that bytes take to arrive, which is chosen for each direction of each stream.
 	MaxDelay time.Duration
 	// BytesPerSecond is what each direction carries.
 	BytesPerSecond int
@@ -31,15 +32,21 @@ type Options struct {
 type Network struct {
 	Options
 	mu        sync.Mutex
-	pipes     map[[2]int]*pipe // by sender and receiver
+	pipes     map[route]*pipe
+	cuts      map[[2]int]bool // by sender and receiver
 	endpoints []*Endpoint
 }
 
-// A pipe is one direction of a link.
+// A route names a pipe.
+type route struct {
+	from, to int
+	tag      transport.Tag
+}
+
+// A pipe is one direction of a stream.
 type pipe struct {
 	random   *rand.Rand
 	delay    time.Duration
-	cut      bool
 	packets  []packet
 	unread   int
 	busyTill time.Time
@@ -52,11 +59,11 @@ type packet struct {
 
 // New returns a network of size ranks.
 func New(size int, o Options) *Network {
-	n := &Network{Options: o, pipes: map[[2]int]*pipe{}}
+	n := &Network{Options: o, pipes: map[route]*pipe{}, cuts: map[[2]int]bool{}}
 	for rank := range size {
 		e := &Endpoint{network: n, wake: make(chan struct{}, 1)}
-		e.Open = func(peer int) stream.Link { return link{n, rank, peer} }
-		e.rank, n.endpoints = rank, append(n.endpoints, e)
+		e.Open = func(peer int, tag transport.Tag) stream.Conn { return link{n, rank, peer, tag} }
+		n.endpoints = append(n.endpoints, e)
 	}
 	return n
 }
@@ -66,7 +73,7 @@ func (n *Network) Endpoint(rank int) *Endpoint { return n.endpoints[rank] }
 
 // Cut stops all traffic between two ranks or, with false, lets it go on.
 func (n *Network) Cut(a, b int, cut bool) {
-	n.change(func() { n.pipe(a, b).cut, n.pipe(b, a).cut = cut, cut })
+	n.change(func() { n.cuts[[2]int{a, b}], n.cuts[[2]int{b, a}] = cut, cut })
 }
 
 // Leave has rank leave in good order. What it has sent still arrives.
@@ -84,25 +91,38 @@ func (n *Network) change(f func()) {
 	}
 }
 
-func (n *Network) pipe(from, to int) *pipe {
-	p := n.pipes[[2]int{from, to}]
+func (n *Network) pipe(r route) *pipe {
+	p := n.pipes[r]
 	if p == nil {
-		p = &pipe{random: rand.New(rand.NewPCG(n.Seed, uint64(from<<32|to)))}
-		p.delay, n.pipes[[2]int{from, to}] = time.Duration(p.random.Int64N(int64(n.MaxDelay)+1)), p
+		p = &pipe{random: rand.New(rand.NewPCG(n.Seed, uint64(r.from<<32|r.to<<8|int(r.tag))))}
+		p.delay, n.pipes[r] = time.Duration(p.random.Int64N(int64(n.MaxDelay)+1)), p
 	}
 	return p
 }
 
-// A link is a [stream.Link].
+// A link is a [stream.Conn].
 type link struct {
 	*Network
 	rank, peer int
+	tag        transport.Tag
+}
+
+// inbound returns the pipe from the peer, and whether it is cut. The caller holds mu.
+func (l link) inbound() (_ *pipe, cut bool) {
+	return l.pipe(route{l.peer, l.rank, l.tag}), l.cuts[[2]int{l.peer, l.rank}]
+}
+
+func (l link) Ended() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p, _ := l.inbound()
+	return len(p.packets) == 0 && l.endpoints[l.peer].left
 }
 
 func (l link) Write(header, payload []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	p := l.pipe(l.rank, l.peer)
+	p := l.pipe(route{l.rank, l.peer, l.tag})
 	size := len(header) + len(payload)
 	room := min(size, l.Window-p.unread)
 	if room == 0 || room < min(size, l.Window/2) { // as in TCP, or packets would get ever smaller
@@ -122,8 +142,8 @@ func (l link) Write(header, payload []byte) (int, error) {
 func (l link) Read(dst []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	p := l.pipe(l.peer, l.rank)
-	if p.cut || len(p.packets) == 0 || time.Now().Before(p.packets[0].arrival) {
+	p, cut := l.inbound()
+	if cut || len(p.packets) == 0 || time.Now().Before(p.packets[0].arrival) {
 		return 0, nil
 	}
 	n := copy(dst, p.packets[0].data)
@@ -139,9 +159,8 @@ func (l link) Read(dst []byte) (int, error) {
 type Endpoint struct {
 	stream.Queues
 	network *Network
-	rank    int
 	wake    chan struct{}
-	laggard int
+	woken   atomic.Bool
 	// The network's mu guards these.
 	left    bool
 	failure error
@@ -154,14 +173,20 @@ func (e *Endpoint) nudge() {
 	}
 }
 
+// Wake implements [transport.Endpoint].
+func (e *Endpoint) Wake() {
+	e.woken.Store(true)
+	e.nudge()
+}
+
 // Progress implements [transport.Endpoint].
-func (e *Endpoint) Progress(t *transport.Transfer, p *spin.Patience) (bool, error) {
-	for e.laggard = -1; !e.Done(t); {
+func (e *Endpoint) Progress(p *spin.Patience) (bool, error) {
+	for !e.TakeEnded() {
 		nap, trouble := e.outlook(p.Left(clock.Now()))
 		if e.Pump() {
 			continue
 		}
-		if e.laggard = e.Awaited()[0]; trouble != nil || nap <= 0 {
+		if trouble != nil || nap <= 0 || e.woken.Swap(false) {
 			return false, trouble
 		}
 		select {
@@ -172,22 +197,17 @@ func (e *Endpoint) Progress(t *transport.Transfer, p *spin.Patience) (bool, erro
 	return true, nil
 }
 
-// outlook returns the time until the next packet arrives, if that is less than limit, and why none may.
+// outlook returns the time until the next packet arrives, if that is less than limit, and the group's failure.
 func (e *Endpoint) outlook(limit time.Duration) (time.Duration, error) {
-	n := e.network
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	trouble := e.failure
-	for peer := range e.Busy {
-		switch p := n.pipe(peer, e.rank); {
-		case len(p.packets) == 0 && n.endpoints[peer].left && trouble == nil:
-			trouble = &transport.LeftError{Peer: peer}
-		case len(p.packets) > 0 && !p.cut && time.Until(p.packets[0].arrival) > 0:
+	e.network.mu.Lock()
+	defer e.network.mu.Unlock()
+	for conn := range e.Busy {
+		if p, cut := conn.(link).inbound(); len(p.packets) > 0 && !cut && time.Until(p.packets[0].arrival) > 0 {
 			limit = min(limit, time.Until(p.packets[0].arrival))
 		}
 	}
-	return limit, trouble
+	return limit, e.failure
 }
 
-// Laggard implements [transport.Endpoint].
-func (e *Endpoint) Laggard() int { return e.laggard }
+// RoundTrip implements [transport.Endpoint].
+func (e *Endpoint) RoundTrip() time.Duration { return e.network.MaxDelay }

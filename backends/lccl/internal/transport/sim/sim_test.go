@@ -10,6 +10,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport"
 	"lccl/backends/lccl/internal/transport/transporttest"
 )
 
@@ -33,10 +34,10 @@ func TestBytesTakeTheirTimeAndOutlastACut(t *testing.T) {
 		n := New(2, Options{BytesPerSecond: 1000, Window: 1 << 20})
 		exchange := func() time.Duration {
 			began, p := time.Now(), spin.For(time.Hour, false)
-			n.Endpoint(0).Send(1, backends.Slice(make([]byte, 2000)))
-			n.Endpoint(1).Recv(0, backends.Slice(make([]byte, 2000)), nil)
+			n.Endpoint(0).Send(1, 0, backends.Slice(make([]byte, 2000)), new(transport.Transfer))
+			n.Endpoint(1).Recv(0, 0, backends.Slice(make([]byte, 2000)), new(transport.Transfer))
 			for rank := range 2 {
-				done, err := n.Endpoint(rank).Progress(nil, &p)
+				done, err := n.Endpoint(rank).Progress(&p)
 				require.NoError(t, err)
 				require.True(t, done)
 			}

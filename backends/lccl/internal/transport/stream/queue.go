@@ -7,138 +7,193 @@ import (
 	"lccl/backends/lccl/internal/transport"
 )
 
-// Queues has the buffers that are posted on a rank's links. It is the part of a
-// [transport.Endpoint] that every transport of byte streams needs.
-type Queues struct {
-	// Open returns the link to peer. It is called once for each.
-	Open func(peer int) Link
-
-	peers map[int]*queue
-	busy  []*queue // those with something posted
+// A Conn is a Link that can end.
+type Conn interface {
+	Link
+	// Ended reports whether the peer has left. What it wrote before may still be readable.
+	Ended() bool
 }
 
+// Queues has the buffers that are posted on a rank's streams. It is the part of a
+// [transport.Endpoint] that every transport of byte streams needs.
+type Queues struct {
+	// Open returns a stream's connection. It is called once for each.
+	Open func(peer int, tag transport.Tag) Conn
+
+	all  map[int]*queue // by peer and tag
+	busy []*queue       // those with something posted
+	// ended is set when a Transfer is done, until TakeEnded.
+	ended bool
+}
+
+type posting struct {
+	buffer   backends.Buffer
+	transfer *transport.Transfer
+}
+
+// A queue has the buffers that are posted on one connection, in both directions.
+type queue struct {
+	peer            int
+	conn            Conn
+	sends, receives []posting
+	writer          Writer
+	reader          Reader
+	// writing counts the sends that the writer has, and reading is set if the reader has the first receive.
+	writing int
+	reading bool
+}
+
+func (q *queue) idle() bool { return len(q.sends) == 0 && len(q.receives) == 0 }
+
 // Send implements [transport.Endpoint].
-func (qs *Queues) Send(peer int, data backends.Buffer) {
+func (qs *Queues) Send(peer int, tag transport.Tag, data backends.Buffer, t *transport.Transfer) {
 	if data.Size() > 0 {
-		q := qs.post(peer)
-		q.sends = append(q.sends, data)
+		q := qs.post(peer, tag, t)
+		q.sends = append(q.sends, posting{data, t})
 	}
 }
 
 // Recv implements [transport.Endpoint].
-func (qs *Queues) Recv(peer int, into backends.Buffer, t *transport.Transfer) {
+func (qs *Queues) Recv(peer int, tag transport.Tag, into backends.Buffer, t *transport.Transfer) {
 	if into.Size() > 0 {
-		q := qs.post(peer)
-		q.receives = append(q.receives, receive{into, t})
-		t.Add(1)
+		q := qs.post(peer, tag, t)
+		q.receives = append(q.receives, posting{into, t})
 	}
 }
 
-// post returns peer's queue, on which the caller is about to post.
-func (qs *Queues) post(peer int) *queue {
-	q := qs.peers[peer]
+// post returns the queue on which the caller is about to post a buffer of t.
+func (qs *Queues) post(peer int, tag transport.Tag, t *transport.Transfer) *queue {
+	key := peer*transport.Tags + int(tag)
+	q := qs.all[key]
 	if q == nil {
-		if qs.peers == nil {
-			qs.peers = map[int]*queue{}
+		if qs.all == nil {
+			qs.all = map[int]*queue{}
 		}
-		q = &queue{peer: peer, link: qs.Open(peer)}
-		qs.peers[peer] = q
+		q = &queue{peer: peer, conn: qs.Open(peer, tag)}
+		qs.all[key] = q
 	}
 	if q.idle() {
 		qs.busy = append(qs.busy, q)
 	}
+	t.Pending++
 	return q
 }
 
-// Done reports whether t is, or all that was posted is.
-func (qs *Queues) Done(t *transport.Transfer) bool { return len(qs.busy) == 0 || t.Done() }
+// Cancel implements [transport.Endpoint].
+func (qs *Queues) Cancel() {
+	for _, q := range qs.busy {
+		*q = queue{peer: q.peer, conn: q.conn}
+	}
+	qs.busy, qs.ended = nil, false
+}
 
-// Pump takes a step on each link that has something posted, and reports whether any bytes moved.
+// TakeEnded reports whether a Transfer has become done since the last call.
+func (qs *Queues) TakeEnded() (ended bool) {
+	ended, qs.ended = qs.ended, false
+	return ended
+}
+
+// Pump takes a step on each connection that has something posted, and reports whether anything came of that.
 func (qs *Queues) Pump() (moved bool) {
 	qs.busy = slices.DeleteFunc(qs.busy, func(q *queue) bool {
-		moved = q.step() || moved
+		moved = qs.step(q) || moved
 		return q.idle()
 	})
 	return moved
 }
 
-// Busy yields each peer that has something posted, with its link, the longest busy first.
-func (qs *Queues) Busy(yield func(peer int, link Link) bool) {
+// Busy yields each connection that has something posted.
+func (qs *Queues) Busy(yield func(Conn) bool) {
 	for _, q := range qs.busy {
-		if !yield(q.peer, q.link) {
+		if !yield(q.conn) {
 			return
 		}
 	}
 }
 
 // Awaited implements [transport.Endpoint].
-func (qs *Queues) Awaited() (peers []int) {
-	for peer := range qs.Busy {
-		peers = append(peers, peer)
+func (qs *Queues) Awaited(t *transport.Transfer) (peers []int) {
+	isOfT := func(p posting) bool { return p.transfer == t }
+	for _, q := range qs.busy {
+		if slices.ContainsFunc(q.receives, isOfT) || slices.ContainsFunc(q.sends, isOfT) {
+			peers = append(peers, q.peer)
+		}
 	}
 	slices.Sort(peers)
-	return peers
+	return slices.Compact(peers)
 }
-
-// A queue has the buffers that are posted on one link, in both directions.
-type queue struct {
-	peer     int
-	link     Link
-	sends    []backends.Buffer
-	receives []receive
-	writer   Writer
-	reader   Reader
-	// receiving is set while the first receive is under way.
-	receiving bool
-}
-
-type receive struct {
-	buffer   backends.Buffer
-	transfer *transport.Transfer
-}
-
-func (q *queue) idle() bool { return len(q.sends) == 0 && q.writer.Done() && len(q.receives) == 0 }
 
 // step makes at most one write and one read, so that each direction keeps the other's peer busy.
-// It reports whether any bytes moved. The link reports its own trouble in some other way.
-func (q *queue) step() (moved bool) {
-	if q.writer.Done() && len(q.sends) > 0 {
-		q.startWriting()
+func (qs *Queues) step(q *queue) (moved bool) {
+	left := q.conn.Ended() // looked at first but acted on last: a rank may write, then leave
+	wrote, err := qs.write(q)
+	read := 0
+	if err == nil {
+		read, err = qs.read(q)
 	}
-	if !q.writer.Done() {
-		n, _ := q.writer.Step(q.link)
-		if moved = n > 0; q.writer.Done() {
-			q.writer.Reset(nil, backends.Buffer{})
-		}
+	if err == nil && left && wrote+read == 0 {
+		err = &transport.LeftError{Peer: q.peer}
 	}
-	if len(q.receives) > 0 {
-		if !q.receiving {
-			q.reader.Reset(q.receives[0].buffer)
-		}
-		n, _ := q.reader.Step(q.link)
-		if q.receiving = !q.reader.Done(); !q.receiving {
-			q.reader.Reset(backends.Buffer{})
-			dequeue(&q.receives).transfer.Add(-1)
-		}
-		moved = moved || n > 0
+	if err == nil {
+		return wrote+read > 0
 	}
-	return moved
+	for _, p := range slices.Concat(q.sends, q.receives) {
+		p.transfer.Err = err
+	}
+	*q, qs.ended = queue{peer: q.peer, conn: q.conn}, true
+	return true
 }
 
 // maxHeader is the largest send that goes out in one write with the next, as a fingerprint does with its payload.
 const maxHeader = 64
 
-func (q *queue) startWriting() {
-	first := dequeue(&q.sends)
-	if header := first.Flat(); header != nil && len(header) <= maxHeader && len(q.sends) > 0 {
-		q.writer.Reset(header, dequeue(&q.sends))
-	} else {
-		q.writer.Reset(nil, first)
+func (qs *Queues) write(q *queue) (int, error) {
+	if len(q.sends) == 0 {
+		return 0, nil
 	}
+	if q.writing == 0 {
+		if header := q.sends[0].buffer.Flat(); header != nil && len(header) <= maxHeader && len(q.sends) > 1 {
+			q.writer.Reset(header, q.sends[1].buffer)
+			q.writing = 2
+		} else {
+			q.writer.Reset(nil, q.sends[0].buffer)
+			q.writing = 1
+		}
+	}
+	n, err := q.writer.Step(q.conn)
+	// A header's Transfer must not wait for a payload that its peer may never take.
+	if q.writing == 2 && q.writer.HeaderDone() {
+		qs.finish(&q.sends)
+		q.writing--
+	}
+	if q.writer.Done() {
+		qs.finish(&q.sends)
+		q.writer.Reset(nil, backends.Buffer{})
+		q.writing = 0
+	}
+	return n, err
 }
 
-func dequeue[T any](queue *[]T) T {
-	first := (*queue)[0]
-	*queue = slices.Delete(*queue, 0, 1)
-	return first
+func (qs *Queues) read(q *queue) (int, error) {
+	if len(q.receives) == 0 {
+		return 0, nil
+	}
+	if !q.reading {
+		q.reader.Reset(q.receives[0].buffer)
+	}
+	n, err := q.reader.Step(q.conn)
+	if q.reading = !q.reader.Done(); !q.reading {
+		q.reader.Reset(backends.Buffer{})
+		q.receives[0].transfer.Last = q.peer
+		qs.finish(&q.receives)
+	}
+	return n, err
+}
+
+// finish ends the first of postings.
+func (qs *Queues) finish(postings *[]posting) {
+	t := (*postings)[0].transfer
+	*postings = slices.Delete(*postings, 0, 1)
+	t.Pending--
+	qs.ended = qs.ended || t.Pending == 0
 }

@@ -59,6 +59,9 @@ func (w *Writer) Reset(header []byte, payload backends.Buffer) {
 // Done reports whether the link has taken the whole frame.
 func (w *Writer) Done() bool { return len(w.header) == 0 && w.done() }
 
+// HeaderDone reports whether it has taken the header.
+func (w *Writer) HeaderDone() bool { return len(w.header) == 0 }
+
 // Step makes one write, and returns how many bytes the link took.
 func (w *Writer) Step(link Link) (int, error) {
 	if len(w.run) == 0 && !w.done() {

@@ -1,27 +1,33 @@
 package tcp
 
 import (
+	"sync/atomic"
 	"time"
 
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport"
 	"lccl/backends/lccl/internal/transport/stream"
+	"lccl/backends/lccl/internal/transport/stripe"
 	"lccl/internal/clock"
 )
 
 // passesPerLook is how often a busy Endpoint looks at the clock.
 const passesPerLook = 16
 
-// An Endpoint is a [transport.Endpoint] over a Node's links for [Collectives]. The bytes go bare.
+// An Endpoint is a [transport.Endpoint] over a Node's links for [Collectives]. Each tag has links of its
+// own, so that TCP's window is all the flow control there is, and no stream can hold up another.
 type Endpoint struct {
 	stream.Queues
+	// Stripes is the most on which it sends one stream. It is set before any is used.
+	Stripes int
+
+	node       *Node
 	manner     spin.Manner
 	probe      func() error
 	probeEvery time.Duration
 	waiter     *Waiter
-
-	links   []*Link // scratch
-	laggard int
+	woken      atomic.Bool
+	links      []*Link // scratch
 }
 
 // NewEndpoint returns an Endpoint, which must be closed. While it waits it
@@ -31,13 +37,19 @@ func NewEndpoint(node *Node, manner spin.Manner, probe func() error, probeEvery 
 	if err != nil {
 		return nil, err
 	}
-	e := &Endpoint{manner: manner, probe: probe, probeEvery: probeEvery, waiter: waiter}
-	e.Open = func(peer int) stream.Link { return node.Link(peer, Collectives) }
+	e := &Endpoint{node: node, manner: manner, probe: probe, probeEvery: probeEvery, waiter: waiter}
+	e.Open = func(peer int, tag transport.Tag) stream.Conn {
+		return node.Stream(peer, Collectives, int(tag), e.Stripes)
+	}
 	return e, nil
 }
 
-// Wake ends Progress's sleep. It is for the Node's [Handler.Changed], and any goroutine may call it.
-func (e *Endpoint) Wake() { e.waiter.Wake() }
+// Wake implements [transport.Endpoint]. It is also for the Node's [Handler.Changed].
+func (e *Endpoint) Wake() {
+	if !e.woken.Swap(true) {
+		e.waiter.Wake()
+	}
+}
 
 // Close lets go of the buffers that are posted. No other call may be running or follow.
 func (e *Endpoint) Close() {
@@ -46,43 +58,62 @@ func (e *Endpoint) Close() {
 }
 
 // Progress implements [transport.Endpoint].
-func (e *Endpoint) Progress(t *transport.Transfer, p *spin.Patience) (bool, error) {
-	e.laggard = -1
-	for passes := 1; !e.Done(t); passes++ {
-		if (passes%passesPerLook == 0 || passes == 2 && p.None()) && p.Left(clock.Now()) <= 0 {
+func (e *Endpoint) Progress(p *spin.Patience) (ended bool, err error) {
+	ready := func() bool { return e.woken.Load() || e.Pump() }
+	for passes := 1; ; passes++ {
+		moved := e.Pump()
+		switch {
+		case e.TakeEnded():
+			return true, nil
+		case !moved && p.None(), passes%passesPerLook == 0 && p.Left(clock.Now()) <= 0:
 			return false, nil
-		}
-		if e.Pump() {
+		case moved:
 			continue
 		}
-		for e.laggard = range e.Busy {
-			break
-		}
-		if e.manner.Poll(p, e.Pump) {
-			continue
-		}
-		// Trouble is looked for first but reported last: a rank may write, then leave or die.
-		trouble := e.probe()
-		e.links = e.links[:0]
-		for peer, l := range e.Busy {
-			link := l.(*Link)
-			if e.links = append(e.links, link); trouble == nil && link.Ended() {
-				trouble = &transport.LeftError{Peer: peer}
+		if !e.manner.Poll(p, ready) {
+			if awake, err := e.sleep(p); !awake {
+				return false, err
 			}
 		}
-		e.waiter.Watch(e.links) // forgets what the links wanted before this last try
-		if e.Pump() {
-			continue
+		if e.TakeEnded() {
+			return true, nil
 		}
-		nap := min(p.Left(clock.Now()), e.probeEvery)
-		if trouble != nil || nap <= 0 {
-			return false, trouble
+		if e.woken.Swap(false) {
+			return false, nil
 		}
-		e.waiter.Watch(e.links)
-		e.waiter.Wait(nap)
 	}
+}
+
+// sleep waits until a link may be ready. It returns false if there is no point in trying them again.
+func (e *Endpoint) sleep(p *spin.Patience) (again bool, err error) {
+	// Trouble is looked for first but reported last: a rank may write, then die.
+	trouble := e.probe()
+	e.watch() // forgets what the links wanted before this last try
+	if e.Pump() {
+		return true, nil
+	}
+	nap := min(p.Left(clock.Now()), e.probeEvery)
+	if trouble != nil || nap <= 0 {
+		return false, trouble
+	}
+	e.watch()
+	e.waiter.Wait(nap)
 	return true, nil
 }
 
-// Laggard implements [transport.Endpoint].
-func (e *Endpoint) Laggard() int { return e.laggard }
+func (e *Endpoint) watch() {
+	e.links = e.links[:0]
+	for conn := range e.Busy {
+		in, out := conn.(*stripe.Stream).Current()
+		e.links = append(e.links, in.(stripeConn).Link, out.(stripeConn).Link)
+	}
+	e.waiter.Watch(e.links)
+}
+
+// RoundTrip implements [transport.Endpoint].
+func (e *Endpoint) RoundTrip() (longest time.Duration) {
+	for _, l := range e.node.Links(nil, Collectives) {
+		longest = max(longest, stripeConn{l}.Stats().LeastRoundTrip)
+	}
+	return longest
+}

@@ -12,6 +12,7 @@ import (
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/bootstrap/session"
 	"lccl/backends/lccl/internal/spin"
+	"lccl/backends/lccl/internal/transport/stripe"
 	"lccl/backends/lccl/internal/transport/transporttest"
 )
 
@@ -37,6 +38,7 @@ func newWorld(t *testing.T, encrypt bool) (w transporttest.World) {
 		healthy, fail[rank] = context.WithCancelCause(context.Background())
 		e, err := NewEndpoint(n, spin.Manner{Goroutines: true}, func() error { return context.Cause(healthy) }, 100*time.Millisecond)
 		require.NoError(t, err)
+		e.Stripes = stripe.Most
 		n.Start(contacts, waking{make(failures, 16), e})
 		t.Cleanup(e.Close)
 		t.Cleanup(n.Close)

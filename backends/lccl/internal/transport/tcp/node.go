@@ -8,6 +8,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/bootstrap/session"
+	"lccl/backends/lccl/internal/transport/stripe"
 )
 
 // A Purpose keeps apart streams that must not wait for each other.
@@ -174,7 +175,8 @@ func (n *Node) connect(l *Link) {
 func (n *Node) knockFor(l *Link) bool {
 	// In a collective the peer calls unasked, so a knock only finds out whether it has gone.
 	// One at a time is enough for that, and spares a large job a second handshake for each link.
-	if l.purpose == Collectives {
+	// A further stripe is the sender's idea alone, so that is no case of this.
+	if l.purpose.base() == Collectives && l.Number()%stripe.Most == 0 {
 		n.knocking.Lock()
 		defer n.knocking.Unlock()
 	}

@@ -15,6 +15,7 @@ import (
 	"lccl/backends"
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport"
+	"lccl/internal/clock"
 )
 
 // A World is some ranks that can reach each other.
@@ -29,8 +30,10 @@ type World struct {
 // Cases are the suite's tests, by name. Each is given a World of Ranks that no other has used.
 var Cases = map[string]func(*testing.T, World){
 	"StreamsArriveWholeHoweverTheyAreCut": streams,
-	"OnePeerHoldsUpNoOther":               independence,
+	"OneStreamHoldsUpNoOther":             independence,
 	"WhatALeaverSentArrives":              leaving,
+	"WakeEndsAWait":                       waking,
+	"OtherTagsWorkAfterACancel":           cancelling,
 	"AFailureEndsAWait":                   failure,
 }
 
@@ -44,9 +47,17 @@ const (
 	large = 12 << 20
 )
 
+// progress reports whether t is done within patience.
 func progress(e transport.Endpoint, t *transport.Transfer, patience time.Duration) (bool, error) {
-	p := spin.For(patience, false)
-	return e.Progress(t, &p)
+	for p := spin.For(patience, false); !t.Done(); {
+		if _, err := e.Progress(&p); err != nil {
+			return false, err
+		}
+		if p.Left(clock.Now()) <= 0 {
+			break
+		}
+	}
+	return t.Done(), t.Err
 }
 
 func finish(t *testing.T, e transport.Endpoint, transfer *transport.Transfer) {
@@ -84,6 +95,7 @@ func streams(t *testing.T, w World) {
 	for rank, e := range w.Endpoints {
 		running.Go(func() {
 			random, got := rand.New(rand.NewPCG(1, uint64(rank))), map[int]backends.Buffer{}
+			var all transport.Transfer
 			for peer := range Ranks {
 				if peer == rank {
 					continue
@@ -97,15 +109,15 @@ func streams(t *testing.T, w World) {
 					out, in = everyOtherByte(t, out.Flat()), everyOtherByte(t, in.Flat())
 				}
 				for _, piece := range cut(random, out) {
-					e.Send(peer, piece)
+					e.Send(peer, 0, piece, &all)
 				}
 				for _, piece := range cut(random, in) {
-					e.Recv(peer, piece, nil)
+					e.Recv(peer, 0, piece, &all)
 				}
 				got[peer] = in
 			}
-			finish(t, e, nil)
-			assert.Empty(t, e.Awaited())
+			finish(t, e, &all)
+			assert.Empty(t, e.Awaited(&all))
 			for peer, in := range got {
 				flat := make([]byte, in.Size())
 				in.Load(flat, 0)
@@ -116,50 +128,83 @@ func streams(t *testing.T, w World) {
 	running.Wait()
 }
 
-func independence(t *testing.T, w World) {
-	e, got := w.Endpoints[0], make([]byte, 8)
-	var fromSilent, fromPrompt transport.Transfer
-	e.Send(1, backends.Slice(make([]byte, large)))
-	e.Recv(1, backends.Slice(make([]byte, 8)), &fromSilent)
-	e.Recv(2, backends.Slice(got), &fromPrompt)
-	assert.Equal(t, []int{1, 2}, e.Awaited())
+// exchange sends a short message from one rank to another, and checks it.
+func exchange(t *testing.T, w World, from, to int, tag transport.Tag) {
+	var sent, received transport.Transfer
 	var running sync.WaitGroup
 	running.Go(func() {
-		w.Endpoints[2].Send(0, backends.Slice(message(2, 0, 8)))
-		finish(t, w.Endpoints[2], nil)
+		w.Endpoints[from].Send(to, tag, backends.Slice(message(from, to, 8)), &sent)
+		finish(t, w.Endpoints[from], &sent)
 	})
-	finish(t, e, &fromPrompt)
+	got := make([]byte, 8)
+	w.Endpoints[to].Recv(from, tag, backends.Slice(got), &received)
+	finish(t, w.Endpoints[to], &received)
 	running.Wait()
-	assert.Equal(t, message(2, 0, 8), got)
+	assert.Equal(t, message(from, to, 8), got)
+	assert.Equal(t, from, received.Last)
+}
 
-	for _, patience := range []time.Duration{0, 300 * time.Millisecond} {
-		done, err := progress(e, &fromSilent, patience)
+// clog posts on rank 0 more than rank 1, which reads nothing, can buffer, and a receive that it never answers.
+func clog(w World, t *transport.Transfer) {
+	w.Endpoints[0].Send(1, 0, backends.Slice(make([]byte, large)), t)
+	w.Endpoints[0].Recv(1, 0, backends.Slice(make([]byte, 8)), t)
+}
+
+func independence(t *testing.T, w World) {
+	var stuck transport.Transfer
+	clog(w, &stuck)
+	exchange(t, w, 2, 0, 0)
+	exchange(t, w, 1, 0, 1)
+	exchange(t, w, 0, 1, transport.Tags-1)
+	for _, patience := range []time.Duration{0, 100 * time.Millisecond} {
+		done, err := progress(w.Endpoints[0], &stuck, patience)
 		require.NoError(t, err)
-		assert.False(t, done || fromSilent.Done())
+		assert.False(t, done)
 	}
-	assert.Equal(t, []int{1}, e.Awaited())
-	assert.Equal(t, 1, e.Laggard())
+	assert.Equal(t, []int{1}, w.Endpoints[0].Awaited(&stuck))
+}
+
+func cancelling(t *testing.T, w World) {
+	var stuck transport.Transfer
+	clog(w, &stuck)
+	exchange(t, w, 1, 0, 1)
+	w.Endpoints[0].Cancel()
+	assert.Empty(t, w.Endpoints[0].Awaited(&stuck))
+	exchange(t, w, 1, 0, 1)
+	exchange(t, w, 0, 1, 2)
 }
 
 func leaving(t *testing.T, w World) {
 	got := make([]byte, 1000)
-	var sent transport.Transfer
-	w.Endpoints[0].Recv(1, backends.Slice(got), &sent)
-	w.Endpoints[0].Recv(1, backends.Slice(make([]byte, 1)), nil)
-	w.Endpoints[1].Send(0, backends.Slice(message(1, 0, len(got))))
-	finish(t, w.Endpoints[1], nil)
+	var sent, received, never, other transport.Transfer
+	w.Endpoints[0].Recv(1, 0, backends.Slice(got), &received)
+	w.Endpoints[0].Recv(1, 0, backends.Slice(make([]byte, 1)), &never)
+	w.Endpoints[0].Recv(2, 0, backends.Slice(make([]byte, 1)), &other)
+	w.Endpoints[1].Send(0, 0, backends.Slice(message(1, 0, len(got))), &sent)
+	finish(t, w.Endpoints[1], &sent)
 	w.Leave(1)
 
-	finish(t, w.Endpoints[0], &sent)
+	finish(t, w.Endpoints[0], &received)
 	assert.Equal(t, message(1, 0, len(got)), got)
-	_, err := progress(w.Endpoints[0], nil, hang)
+	_, err := progress(w.Endpoints[0], &never, hang)
 	assert.Equal(t, &transport.LeftError{Peer: 1}, err)
+	assert.False(t, other.Done())
+}
+
+func waking(t *testing.T, w World) {
+	e, p := w.Endpoints[0], spin.For(hang, false)
+	defer time.AfterFunc(20*time.Millisecond, e.Wake).Stop()
+	ended, err := e.Progress(&p)
+	require.NoError(t, err)
+	assert.False(t, ended)
+	assert.Positive(t, p.Left(clock.Now()))
 }
 
 func failure(t *testing.T, w World) {
 	cause := errors.New("the group has failed")
-	w.Endpoints[0].Recv(1, backends.Slice(make([]byte, 1)), nil)
+	var never transport.Transfer
+	w.Endpoints[0].Recv(1, 0, backends.Slice(make([]byte, 1)), &never)
 	defer time.AfterFunc(50*time.Millisecond, func() { w.Fail(0, cause) }).Stop()
-	_, err := progress(w.Endpoints[0], nil, hang)
+	_, err := progress(w.Endpoints[0], &never, hang)
 	assert.ErrorIs(t, err, cause)
 }

@@ -1,0 +1,72 @@
+package interhost
+
+import (
+	"sync/atomic"
+	"time"
+
+	"lccl/backends"
+	"lccl/backends/lccl/internal/fingerprint"
+	"lccl/backends/lccl/internal/interhost/plan"
+)
+
+// An operation is a collective that has been begun, and its [backends.Execution].
+type operation struct {
+	executor *Executor
+	op       *backends.Op
+	terms    fingerprint.Fingerprint
+	// holds counts those that keep it from writing, until it has begun to, when it is committed.
+	holds atomic.Int32
+
+	// The rest is for the goroutine that advances.
+	plan *plan.Plan
+	// offered and delivered count the segments that have entered the pipeline, and left it.
+	offered, delivered int
+	agreed             bool
+	err                error
+	// noted is set once other ranks can learn that this one has come to it, and stalled while they are told for whom it waits.
+	noted, stalled bool
+
+	// These are the areas of the same names.
+	ours    [fingerprint.Size]byte
+	balance [8]byte
+	lengths []byte
+}
+
+const committed = -1
+
+func (o *operation) isHeld() bool { return o.holds.Load() > 0 }
+
+func (o *operation) isDone() bool { return o.plan != nil && o.delivered == o.plan.Segments }
+
+// Hold implements [backends.Holder].
+func (o *operation) Hold() bool {
+	for holds := o.holds.Load(); holds != committed; holds = o.holds.Load() {
+		if o.holds.CompareAndSwap(holds, holds+1) {
+			return true
+		}
+	}
+	return false
+}
+
+// Release implements [backends.Holder].
+func (o *operation) Release() {
+	o.holds.Add(-1)
+	o.executor.wake()
+}
+
+// Advance implements [backends.Execution].
+func (o *operation) Advance(patience time.Duration) (bool, error) {
+	return o.executor.advance(o, patience)
+}
+
+// Awaited implements [backends.Execution].
+func (o *operation) Awaited() ([]int, string) {
+	return o.executor.Progress.Late(o.executor.waitingFor(o), o.op.Seq)
+}
+
+// noteLaggard keeps the first rank that was waited for.
+func (o *operation) noteLaggard(laggard int) {
+	if o.op.Laggard == 0 {
+		o.op.Laggard = laggard
+	}
+}
