@@ -49,9 +49,6 @@ func translateLaunch(r *processgroup.Request, c *C.lccl_request) error {
 		return err
 	}
 	*r = r.OnStream(int(launch.device), backends.Stream(address(&launch.stream)))
-	if launch.interrupted != nil {
-		*r = r.WithInterrupt(interrupterOf(launch).poll)
-	}
 	return nil
 }
 

@@ -6,24 +6,24 @@ import "C"
 import (
 	"sync/atomic"
 
-	"lccl/processgroup"
-	"lccl/work"
+	"lccl/internal/binding"
+	"lccl/internal/queue"
 )
 
 //export lcclgo_work_forward
 func lcclgo_work_forward(handle C.lccl_work, callback C.lccl_work_callback, context C.uintptr_t) C.lccl_status {
-	return withWork(handle, func(w *processgroup.Work) error {
+	return withWork(handle, func(w *queue.Task) error {
 		if callback == nil {
 			return null("callback")
 		}
-		w.Future().Forward(func(_ processgroup.Result, err error) { callBack(callback, context, err) })
+		w.Future().Forward(func(_ any, err error) { callBack(callback, context, err) })
 		return nil
 	})
 }
 
 // A reservation is a place that C has a handle of.
 type reservation struct {
-	*processgroup.Place
+	*queue.Place
 	entered atomic.Bool
 }
 
@@ -37,20 +37,18 @@ func lcclgo_place_reserve(handle C.lccl_group, after *C.const_work, n C.size_t, 
 		case out == nil:
 			return null("place")
 		case handle == 0:
-			*out = C.lccl_place(places.add(&reservation{Place: new(processgroup.Place)}))
+			*out = C.lccl_place(places.add(&reservation{Place: new(queue.Place)}))
 			return nil
 		}
 		g, err := groups.get(uint64(handle))
 		if err != nil {
 			return err
 		}
-		var unreleased []*processgroup.Work
-		for _, h := range handles {
-			if w, err := works.get(uint64(h)); err == nil {
-				unreleased = append(unreleased, w)
-			}
+		tasks := make([]*queue.Task, len(handles))
+		for i, h := range handles {
+			tasks[i], _ = works.get(uint64(h)) // one that has been released is nil
 		}
-		*out = C.lccl_place(places.add(&reservation{Place: g.Reserve(unreleased...)}))
+		*out = C.lccl_place(places.add(&reservation{Place: binding.Of(g).Queue.Reserve(tasks...)}))
 		return nil
 	})
 }
@@ -88,13 +86,13 @@ func lcclgo_place_leave(handle C.lccl_place) C.lccl_status {
 
 //export lcclgo_work_pause
 func lcclgo_work_pause(handle C.lccl_work, out *C.lccl_pause) C.lccl_status {
-	return withWork(handle, func(w *processgroup.Work) error {
+	return withWork(handle, func(w *queue.Task) error {
 		if out == nil {
 			return null("pause")
 		}
-		resume := processgroup.Pause(w)
+		resume := w.Pause()
 		if *out = 0; resume == nil {
-			return work.ErrPending
+			return queue.ErrPending
 		}
 		*out = C.lccl_pause(pauses.add(resume))
 		return nil

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"unsafe"
 
+	"lccl/internal/binding"
 	"lccl/internal/rendezvous"
 	"lccl/processgroup"
 	"lccl/store"
@@ -176,7 +177,7 @@ func lcclgo_group_get_info(handle C.lccl_group, info *C.lccl_group_info) C.lccl_
 		}
 		info.rank, info.num_ranks = C.int(g.Rank()), C.int(g.Size())
 		info.sequence, info.timeout_ms = C.uint64_t(g.Sequence()), C.int64_t(g.Timeout().Milliseconds())
-		if info.blocking_wait = 0; g.BlockingWait() {
+		if info.blocking_wait = 0; binding.Of(g).BlockingWait {
 			info.blocking_wait = 1
 		}
 		return nil

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"lccl/internal/queue"
 	"lccl/processgroup"
 	"lccl/store"
 )
@@ -35,7 +36,7 @@ func (t *table[T]) place(handle uint64) *atomic.Pointer[entry[T]] {
 var (
 	stores  = table[store.Client]{kind: "store"}
 	groups  = table[*processgroup.Group]{kind: "group"}
-	works   = table[*processgroup.Work]{kind: "work"}
+	works   = table[*queue.Task]{kind: "work"}
 	windows = table[*processgroup.Window]{kind: "window"}
 	places  = table[*reservation]{kind: "place"}
 	pauses  = table[func()]{kind: "pause"}

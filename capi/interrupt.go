@@ -10,7 +10,7 @@ import (
 	"unsafe"
 
 	"lccl/internal/bug"
-	"lccl/processgroup"
+	"lccl/internal/queue"
 )
 
 // An interrupter is the caller's way to end a wait. The zero one never does.
@@ -36,7 +36,7 @@ func (i interrupter) run(body func(context.Context) error) (err error) {
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
 	defer cancel(nil)
-	done, place := make(chan struct{}), processgroup.Delegate()
+	done, place := make(chan struct{}), queue.Delegate()
 	go func() {
 		defer close(done)
 		if place != nil {

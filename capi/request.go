@@ -11,32 +11,24 @@ import (
 	"unsafe"
 
 	"lccl/backends"
+	"lccl/internal/binding"
+	"lccl/internal/queue"
 	"lccl/internal/scratch"
 	"lccl/processgroup"
-	"lccl/work"
 )
+
+var issue = binding.Issue.(binding.IssueFunc[*processgroup.Group, processgroup.Request])
 
 //export lcclgo_run
 func lcclgo_run(handle C.lccl_group, request *C.const_request, pending *C.lccl_work) C.lccl_status {
 	return withGroup(handle, func(g *processgroup.Group) error {
-		var r processgroup.Request
-		if err := translate(&r, request); err != nil {
-			return inGroup(g, request, err)
+		t, err := issueRequest(g, request, true)
+		if t == nil || pending == nil {
+			return await(t, err)
 		}
-		return run(g, &r, pending)
+		*pending = C.lccl_work(works.add(t))
+		return queue.ErrPending
 	})
-}
-
-func run(g *processgroup.Group, r *processgroup.Request, pending *C.lccl_work) error {
-	w, err := g.Try(r)
-	switch {
-	case w == nil:
-		return err
-	case pending == nil:
-		return w.Synchronize()
-	}
-	*pending = C.lccl_work(works.add(w))
-	return work.ErrPending
 }
 
 //export lcclgo_start
@@ -46,18 +38,30 @@ func lcclgo_start(handle C.lccl_group, request *C.const_request, out *C.lccl_wor
 			return null("work")
 		}
 		*out = 0
-		var r processgroup.Request
-		if err := translate(&r, request); err != nil {
-			return inGroup(g, request, err)
+		t, err := issueRequest(g, request, false)
+		if err == nil {
+			*out = C.lccl_work(works.add(t))
 		}
-		return start(g, &r, out)
+		return err
 	})
 }
 
-func start(g *processgroup.Group, r *processgroup.Request, out *C.lccl_work) error {
-	w, err := g.Start(*r)
-	if err == nil {
-		*out = C.lccl_work(works.add(w))
+func issueRequest(g *processgroup.Group, c *C.lccl_request, synchronous bool) (*queue.Task, error) {
+	var r processgroup.Request
+	if err := translate(&r, c); err != nil {
+		return nil, inGroup(g, c, err)
+	}
+	var interrupt func() error
+	if c.launch != nil && c.launch.interrupted != nil {
+		interrupt = interrupterOf(c.launch).poll
+	}
+	return issue(g, r, synchronous, interrupt)
+}
+
+// await completes a synchronous call, which has a task only if it has not ended.
+func await(t *queue.Task, err error) error {
+	if t != nil {
+		return t.Wait(math.MaxInt64)
 	}
 	return err
 }

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"lccl/backends"
+	"lccl/internal/binding"
+	"lccl/internal/queue"
 	"lccl/processgroup"
 )
 
@@ -50,14 +52,12 @@ func lcclgo_all_reduce(
 	const smallCount = 1 << 16 // no element is so large that this many overflow
 	g, isRecent := groups.peek(uint64(handle))
 	size := int(count) * backends.DType(dtype).Size()
-	if !isRecent || count > smallCount || dtype > math.MaxUint8 || reduce > math.MaxUint8 || size == 0 || in == 0 || out == 0 {
+	if !isRecent || count > smallCount || dtype > math.MaxUint8 || reduce > math.MaxUint8 || in == 0 || out == 0 ||
+		!queue.IsPlainAllReduce(bytesAt(out, size), bytesAt(in, size), backends.DType(dtype), backends.ReduceOp(reduce)) {
 		return lcclgo_issue(handle, C.LCCL_ALL_REDUCE, in, out, count, dtype, reduce, 0, 0, nil)
 	}
-	w, err := g.TryAllReduce(bytesAt(out, size), bytesAt(in, size), backends.DType(dtype), backends.ReduceOp(reduce))
-	if w != nil {
-		err = w.Synchronize()
-	}
-	if err != nil {
+	t, err := binding.Of(g).Queue.AllReduce(bytesAt(out, size), bytesAt(in, size), backends.DType(dtype), backends.ReduceOp(reduce), 0)
+	if err = await(t, err); err != nil {
 		return fail(err)
 	}
 	return C.LCCL_OK
@@ -82,26 +82,21 @@ func lcclgo_issue(
 		s.err = invalidf("unknown reduce op %d", reduce)
 	}
 	r := s.request(g, kind, in, out, op, int(peer), int(tag))
-	return s.issue(g, kind, &r, work)
-}
-
-func (s *shorthand) issue(g *processgroup.Group, kind C.lccl_kind, r *processgroup.Request, work *C.lccl_work) C.lccl_status {
-	var err error
-	switch {
-	case s.err != nil:
+	var t *queue.Task
+	if s.err != nil {
 		err = &processgroup.OpError{Group: g.Name(), Rank: g.Rank(), Op: backends.Kind(kind).String(), Err: s.err}
-	case work == nil:
-		err = run(g, r, nil)
-	default:
-		err = start(g, r, work)
+	} else {
+		t, err = issue(g, r, work == nil, nil)
 	}
-	if err == nil {
-		return C.LCCL_OK
+	if work == nil {
+		err = await(t, err)
+	} else if *work = 0; err == nil {
+		*work = C.lccl_work(works.add(t))
 	}
-	if work != nil {
-		*work = 0
+	if err != nil {
+		return fail(err)
 	}
-	return fail(err)
+	return C.LCCL_OK
 }
 
 func (s *shorthand) request(

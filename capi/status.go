@@ -13,9 +13,9 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/bug"
+	"lccl/internal/queue"
 	"lccl/processgroup"
 	"lccl/store"
-	"lccl/work"
 )
 
 var (
@@ -28,7 +28,7 @@ var statuses = []struct {
 	class  error
 	status C.lccl_status
 }{
-	{work.ErrPending, C.LCCL_PENDING},
+	{queue.ErrPending, C.LCCL_PENDING},
 	{errHandle, C.LCCL_ERROR_HANDLE},
 	{errInterrupted, C.LCCL_ERROR_INTERRUPTED},
 	{backends.ErrInvalid, C.LCCL_ERROR_INVALID},

@@ -7,11 +7,11 @@ import "C"
 import (
 	"unsafe"
 
+	"lccl/internal/queue"
 	"lccl/processgroup"
-	"lccl/work"
 )
 
-func withWork(handle C.lccl_work, body func(*processgroup.Work) error) C.lccl_status {
+func withWork(handle C.lccl_work, body func(*queue.Task) error) C.lccl_status {
 	return export(func() error {
 		w, err := works.get(uint64(handle))
 		if err != nil {
@@ -23,7 +23,7 @@ func withWork(handle C.lccl_work, body func(*processgroup.Work) error) C.lccl_st
 
 //export lcclgo_work_wait
 func lcclgo_work_wait(handle C.lccl_work, timeout C.int64_t) C.lccl_status {
-	return withWork(handle, func(w *processgroup.Work) error {
+	return withWork(handle, func(w *queue.Task) error {
 		limit, err := waitLimit(timeout)
 		if err != nil {
 			return err
@@ -36,11 +36,11 @@ func lcclgo_work_wait(handle C.lccl_work, timeout C.int64_t) C.lccl_status {
 //
 //export lcclgo_work_on_done
 func lcclgo_work_on_done(handle C.lccl_work, callback C.lccl_work_callback, context C.uintptr_t) C.lccl_status {
-	return withWork(handle, func(w *processgroup.Work) error {
+	return withWork(handle, func(w *queue.Task) error {
 		if callback == nil {
 			return null("callback")
 		}
-		w.Future().OnDone(func(_ processgroup.Result, err error) { callBack(callback, context, err) })
+		w.Future().OnDone(func(_ any, err error) { callBack(callback, context, err) })
 		return nil
 	})
 }
@@ -57,13 +57,15 @@ func callBack(callback C.lccl_work_callback, context C.uintptr_t, err error) {
 
 //export lcclgo_work_get_info
 func lcclgo_work_get_info(handle C.lccl_work, info *C.lccl_work_info) C.lccl_status {
-	return withWork(handle, func(w *processgroup.Work) error {
+	return withWork(handle, func(w *queue.Task) error {
 		if err := checkStruct(info, "lccl_work_info"); err != nil {
 			return err
 		}
-		result, succeeded := w.Value()
-		*info = C.lccl_work_info{size: info.size, start_ns: nanoseconds(w.StartEvent()), end_ns: nanoseconds(w.EndEvent())}
-		if succeeded {
+		value, _, err := w.Future().Peek()
+		start, end := w.Events()
+		*info = C.lccl_work_info{size: info.size, start_ns: nanoseconds(start), end_ns: nanoseconds(end)}
+		if err == nil {
+			result := value.(processgroup.Result)
 			duration, _ := w.Duration()
 			info.duration_ns, info.sequence = C.int64_t(duration), C.uint64_t(result.Seq)
 			info.source, info.num_rows = C.int(result.Source), C.size_t(len(result.Rows))
@@ -72,7 +74,7 @@ func lcclgo_work_get_info(handle C.lccl_work, info *C.lccl_work_info) C.lccl_sta
 	})
 }
 
-func nanoseconds(e *work.Event) C.int64_t {
+func nanoseconds(e *queue.Event) C.int64_t {
 	if at, recorded := e.Time(); recorded {
 		return C.int64_t(at.UnixNano())
 	}
@@ -81,8 +83,8 @@ func nanoseconds(e *work.Event) C.int64_t {
 
 //export lcclgo_work_get_rows
 func lcclgo_work_get_rows(handle C.lccl_work, n C.size_t, rows *C.int64_t, values unsafe.Pointer) C.lccl_status {
-	return withWork(handle, func(w *processgroup.Work) error {
-		result, err := w.Result()
+	return withWork(handle, func(w *queue.Task) error {
+		result, err := (*processgroup.Work)(w).Result()
 		switch {
 		case err != nil:
 			return err

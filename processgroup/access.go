@@ -111,17 +111,3 @@ func (r *Request) checkAccess() error {
 	}
 	return r.window.group.checkPeer(op.Peer)
 }
-
-// enterWindow keeps t's window from being released until leaveWindow.
-func (t *task) enterWindow() error {
-	if t.window.group != t.group {
-		return invalidf("the window belongs to group %s", t.window.group.name)
-	}
-	return t.window.enter(t.op.Kind != backends.WaitSignal, t.evenIfFreed)
-}
-
-func (t *task) leaveWindow() {
-	if t.window != nil {
-		t.window.leave(t.op.Kind != backends.WaitSignal)
-	}
-}

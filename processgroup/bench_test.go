@@ -5,6 +5,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"lccl/internal/queue"
+	"lccl/internal/recorder"
 	"lccl/store"
 )
 
@@ -17,17 +19,17 @@ func alone(b *testing.B) *Group {
 
 // BenchmarkRecorder times all that the flight recorder does for a synchronous call.
 func BenchmarkRecorder(b *testing.B) {
-	t := &task{group: alone(b), Request: AllReduce(zeros(1), Sum)}
+	r, op := recorder.New(), AllReduce(zeros(1), Sum).op
 	for b.Loop() {
-		t.issued = 0
-		t.noteStart()
-		t.noteEnd(nil)
+		entry := recorder.Entry{Op: &op}
+		r.Start(&entry)
+		r.End(&entry, nil)
 	}
 }
 
-// BenchmarkHandOver times a background all-reduce that is waited for at once, on each side of tinyInput.
+// BenchmarkHandOver times a background all-reduce that is waited for at once, on each side of queue.TinyInput.
 func BenchmarkHandOver(b *testing.B) {
-	for name, n := range map[string]int{"tiny": tinyInput / 8, "queued": tinyInput/8 + 1} {
+	for name, n := range map[string]int{"tiny": queue.TinyInput / 8, "queued": queue.TinyInput/8 + 1} {
 		b.Run(name, func(b *testing.B) {
 			g, r := alone(b), AllReduce(zeros(n), Sum)
 			for b.Loop() {

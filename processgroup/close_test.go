@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/internal/queue"
 	"lccl/work"
 )
 
@@ -23,10 +24,10 @@ const large = 1 << 17
 func filled(n int, value int64) []int64 { return slices.Repeat([]int64{value}, n) }
 
 // closing calls Close in the background, and returns once it has begun.
-func closing(t *testing.T, g *Group) <-chan error {
-	closed := make(chan error, 1)
-	go func() { closed <- g.Close() }()
-	require.Eventually(t, g.leaving.Load, hang, time.Millisecond)
+func closing(g *Group) <-chan error {
+	closed, begun := make(chan error, 1), make(chan struct{})
+	go func() { closed <- g.close(context.Background(), sync.OnceFunc(func() { close(begun) })) }()
+	<-begun
 	return closed
 }
 
@@ -62,7 +63,7 @@ func TestCloseFinishesWorkForALatePeerAndSaysWhomItWaitsFor(t *testing.T) {
 	})
 	start(t, w[0], Send(Slice(filled(large, 7)), 1, 0))
 	start(t, w[0], Recv(Slice(reply), 1, 0))
-	closed := closing(t, w[0])
+	closed := closing(w[0])
 	_, err := w[0].Start(Barrier())
 	assert.ErrorIs(t, err, backends.ErrClosed, "only a callback may add to the work")
 	require.Eventually(t, func() bool { return book.String() != "" }, hang, time.Millisecond)
@@ -97,7 +98,7 @@ func TestCloseCancelsOnlyReceivesThatNothingHasMatched(t *testing.T) {
 			if sent, err = sending.Advance(0); sent || err != nil {
 				return true
 			}
-			resume := Pause(matched)
+			resume := (*queue.Task)(matched).Pause()
 			if resume != nil {
 				resume()
 			}
@@ -105,10 +106,10 @@ func TestCloseCancelsOnlyReceivesThatNothingHasMatched(t *testing.T) {
 		}, hang, 20*time.Millisecond)
 		require.NoError(t, err)
 
-		closed := closing(t, w[0])
-		time.Sleep(closeGrace + 2*slice)
+		closed := closing(w[0])
+		time.Sleep(queue.CloseGrace + 2*queue.Slice)
 		for !sent {
-			sent, err = sending.Advance(slice)
+			sent, err = sending.Advance(queue.Slice)
 		}
 		require.NoError(t, err)
 		require.NoError(t, <-closed)
@@ -173,7 +174,7 @@ func TestCloseReportsOnlyFailuresThatTheProgramHasNotSeen(t *testing.T) {
 	}{
 		"nothing":      {look: func(*Group, *Work) {}},
 		"IsCompleted":  {look: func(_ *Group, w *Work) { w.IsCompleted() }},
-		"Forward":      {look: func(_ *Group, w *Work) { w.Future().Forward(func(Result, error) {}) }},
+		"Forward":      {look: func(_ *Group, w *Work) { (*queue.Task)(w).Future().Forward(func(any, error) {}) }},
 		"Then":         {look: func(_ *Group, w *Work) { work.Then(w.Future(), func(Result) (int, error) { return 0, nil }) }},
 		"Wait":         {func(_ *Group, w *Work) { _ = w.Synchronize() }, true},
 		"OnDone":       {func(_ *Group, w *Work) { w.Future().OnDone(func(Result, error) {}) }, true},

@@ -3,9 +3,7 @@ package processgroup
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
-	"time"
 
 	"lccl/backends"
 )
@@ -45,27 +43,10 @@ func (e *OpError) Error() string {
 	return text.String()
 }
 
-func (g *Group) opError(op string, seq uint64, err error) error {
-	return &OpError{Group: g.name, Rank: g.rank, Op: op, Seq: seq, Err: err, globalRanks: g.globalRanks}
+func (g *Group) describe(name, op string, seq uint64, err error) error {
+	return &OpError{Group: name, Rank: g.rank, Op: op, Seq: seq, Err: err, globalRanks: g.globalRanks}
 }
 
-// monitoredTimeout adds to a barrier's timeout the sentences that PyTorch's users, and its tests, look for.
-func monitoredTimeout(err error, rank int, timeout time.Duration) error {
-	fault, ok := errors.AsType[*backends.Fault](err)
-	if !ok || !errors.Is(err, backends.ErrTimeout) || len(fault.Ranks) == 0 {
-		return err
-	}
-	numbers := make([]string, len(fault.Ranks))
-	for i, r := range fault.Ranks {
-		numbers[i] = strconv.Itoa(r)
-	}
-	verdict := fmt.Sprintf("Rank %s failed to pass monitoredBarrier in %d ms", numbers[0], timeout.Milliseconds())
-	if len(numbers) > 1 {
-		verdict += fmt.Sprintf("; in all, Ranks %s failed to pass monitoredBarrier", strings.Join(numbers, ", "))
-	}
-	if rank == 0 {
-		return fmt.Errorf("%w. Rank 0 timed out in monitoredBarrier: %s", err, verdict)
-	}
-	return fmt.Errorf("%w. Rank %d successfully reached monitoredBarrier, but received errors while waiting "+
-		"for send/recv from rank 0 or another: %s", err, rank, verdict)
+func (g *Group) opError(op string, seq uint64, err error) error {
+	return g.describe(g.name, op, seq, err)
 }

@@ -1,6 +1,8 @@
 package processgroup
 
 import (
+	"cmp"
+	"context"
 	"encoding/binary"
 	"math/rand/v2"
 	"slices"
@@ -9,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"lccl/backends"
+	"lccl/internal/queue"
 )
 
 // A smallCall is an all-reduce whose output starts shift bytes after its input.
@@ -54,12 +57,10 @@ func (c smallCall) result(round, ranks int) []byte {
 	})
 }
 
-func tryAllReduce(g *Group, out, in []byte, dtype backends.DType, op backends.ReduceOp) error {
-	w, err := g.TryAllReduce(out, in, dtype, op)
-	if w != nil {
-		return w.Synchronize()
-	}
-	return err
+func allReduceBytes(g *Group, out, in []byte, dtype backends.DType, op backends.ReduceOp) error {
+	output, outErr := backends.Bytes(out, dtype)
+	input, inErr := backends.Bytes(in, dtype)
+	return cmp.Or(outErr, inErr, g.Do(context.Background(), AllReduceInto(output, input, op)))
 }
 
 // The shortcut remembers the last calls, so each is repeated, changed, or followed by another kind.
@@ -80,7 +81,7 @@ func TestSmallAllReducesOfChangingShape(t *testing.T) {
 				copy(in, c.encode(func(i int) uint32 { return element(round, g.Rank(), i) }))
 				want := slices.Clone(memory)
 				copy(want[c.size+c.shift:], c.result(round, ranks))
-				err := tryAllReduce(g, out, in, c.dtype, c.op)
+				err := allReduceBytes(g, out, in, c.dtype, c.op)
 				if !assert.NoError(t, err) || !assert.Equal(t, want, memory, "round %d of %d ranks: %+v", round, ranks, c) {
 					g.Abort("the test failed")
 					return
@@ -90,20 +91,21 @@ func TestSmallAllReducesOfChangingShape(t *testing.T) {
 	}
 }
 
-func TestTryAllReduceRefusesWhatTryDoes(t *testing.T) {
+func TestTheFastPathTakesNothingInvalid(t *testing.T) {
+	in, out := make([]byte, 8), make([]byte, 8)
+	assert.True(t, queue.IsPlainAllReduce(out, in, backends.Float32, Sum))
+	assert.False(t, queue.IsPlainAllReduce(out[:6], in[:6], backends.Float32, Sum), "part of an element")
+	assert.False(t, queue.IsPlainAllReduce(out, in, 200, Sum), "an unknown dtype")
 	newWorld(t, 2).each(func(g *Group) {
-		in, out := make([]byte, 8), make([]byte, 8)
 		for name, err := range map[string]error{
-			"part of an element": tryAllReduce(g, out[:6], in[:6], backends.Float32, Sum),
-			"unequal lengths":    tryAllReduce(g, out[:4], in, backends.Float32, Sum),
-			"an unknown dtype":   tryAllReduce(g, out, in, 200, Sum),
-			"an unknown op":      tryAllReduce(g, out, in, backends.Float32, 200),
-			"no factor":          tryAllReduce(g, out, in, backends.Float32, PremulSum),
-			"bits of floats":     tryAllReduce(g, out, in, backends.Float32, backends.BAnd),
+			"unequal lengths": allReduceBytes(g, out[:4], in, backends.Float32, Sum),
+			"an unknown op":   allReduceBytes(g, out, in, backends.Float32, 200),
+			"no factor":       allReduceBytes(g, out, in, backends.Float32, PremulSum),
+			"bits of floats":  allReduceBytes(g, out, in, backends.Float32, backends.BAnd),
 		} {
 			assert.ErrorContains(t, err, "all_reduce", name)
 		}
-		assert.NoError(t, tryAllReduce(g, nil, nil, backends.Float32, Sum))
+		assert.NoError(t, allReduceBytes(g, nil, nil, backends.Float32, Sum))
 		assertUsable(t, g)
 	})
 }
@@ -112,10 +114,10 @@ func TestARepeatedSmallAllReduceIsStillCompared(t *testing.T) {
 	newWorld(t, 2).each(func(g *Group) {
 		in, out := []byte{1, 2, 3, 4}, make([]byte, 4)
 		for range 100 {
-			assert.NoError(t, tryAllReduce(g, out, in, backends.Uint8, Sum))
+			assert.NoError(t, allReduceBytes(g, out, in, backends.Uint8, Sum))
 		}
 		clear(out)
-		assert.ErrorIs(t, tryAllReduce(g, out, in, backends.Uint8, []backends.ReduceOp{Sum, Max}[g.Rank()]), backends.ErrMismatch)
+		assert.ErrorIs(t, allReduceBytes(g, out, in, backends.Uint8, []backends.ReduceOp{Sum, Max}[g.Rank()]), backends.ErrMismatch)
 		assert.Equal(t, make([]byte, 4), out)
 	})
 }

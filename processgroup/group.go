@@ -1,10 +1,3 @@
-// Package processgroup is lccl for Go programs: a [Group] of ranks, and the
-// operations among them.
-//
-// A group checks each [Request] before anything is sent, numbers its
-// collectives and runs them in the order issued, and gives every operation a
-// deadline. An invalid request harms nothing. Any other failure is final, and
-// reaches every rank.
 package processgroup
 
 import (
@@ -16,9 +9,12 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/auto"
 	"lccl/backends/lccl"
-	"lccl/internal/clock"
-	"lccl/internal/fastpath"
+	"lccl/internal/binding"
+	"lccl/internal/incarnation"
+	"lccl/internal/queue"
+	"lccl/internal/setting"
 )
 
 // DefaultTimeout is PyTorch's.
@@ -60,36 +56,18 @@ type Group struct {
 	timeout        atomic.Int64 // a time.Duration
 	traced         bool
 	traceDirectory string // LCCL_TRACE_DIR
-	deviceSettings
+	cudaBackend    backends.DeviceBackend
+	binding        binding.Group
 
-	device    *device    // nil unless this is the part of a group that serves a GPU
-	attaching sync.Mutex // held while a device is added, or they are closed
+	roster    roster
+	subgroups subgroups
+	comm      backends.Communicator
+	queue     *queue.Queue // runs the operations on comm
+	windows   int          // how many have been made; only an exclusive task uses it
 
-	roster        roster
-	subgroups     subgroups
-	comm          backends.Communicator
-	fastPath      fastpath.Path
-	fastPathLimit int // 0 if there is no fast path
-
-	mu       sync.Mutex
-	changed  sync.Cond // pending has dropped while draining
-	queue    queue
-	issued   uint64 // collectives accepted
-	numbered uint64 // collectives started; guarded by whichever queue is running one
-	windows  int    // how many have been made; guarded like numbered
-	pending  int    // operations accepted that have not ended
-	// waits has those of them that are receives, or waits for a signal.
-	waits     map[*task]awaitedMessage
-	refusal   error // why no more are accepted
-	draining  bool
-	unseen    unseen
-	departure departure
-	recorder  recorder
-	onFailure []func(error)
-	devices   []*Group // replaced, never changed
-
-	leaving        atomic.Bool // Close has been called; it is set under mu
-	dumped, closed sync.Once
+	mu      sync.Mutex // held while a device is added
+	devices []*device
+	closed  sync.Once
 }
 
 // newGroup returns a group even with an error, so that the error can name it.
@@ -97,9 +75,7 @@ func newGroup(rank, size int, o Options) (*Group, error) {
 	g := &Group{
 		name: cmp.Or(o.Name, "world"), rank: rank, size: size,
 		globalRanks: slices.Clone(o.GlobalRanks), backend: o.Backend, getenv: o.Getenv,
-		waits: map[*task]awaitedMessage{},
 	}
-	g.changed.L, g.recorder.clock = &g.mu, clock.Fastest()
 	if g.backend == nil {
 		g.backend = defaultBackend()
 	}
@@ -118,9 +94,25 @@ func newGroup(rank, size int, o Options) (*Group, error) {
 		return g, invalidf("the timeout is negative: %v", o.Timeout)
 	}
 	g.timeout.Store(int64(cmp.Or(o.Timeout, DefaultTimeout)))
-	var err error
-	g.deviceSettings, err = readDeviceSettings(g.getenv, o.DeviceBackend)
+	s, err := setting.ReadGPU(g.getenv)
+	if g.cudaBackend, g.binding.BlockingWait = o.DeviceBackend, s.BlockingWait; g.cudaBackend == nil && err == nil {
+		g.cudaBackend = auto.Named(s.Backend)
+	}
 	return g, err
+}
+
+// openQueue is for a group that has its communicator and its roster.
+func (g *Group) openQueue() {
+	g.queue = queue.New(g.comm, queue.Config{
+		Name: g.name, Identity: g.roster.name, GlobalRanks: g.globalRanks, Timeout: &g.timeout,
+		Traced: g.traced, TraceDirectory: g.traceDirectory, Describe: g.describe, Result: resultOf,
+		Died: func(ranks []int) {
+			for _, r := range ranks {
+				incarnation.Declare(g.roster.processes[r])
+			}
+		},
+	})
+	g.binding.Queue = g.queue
 }
 
 // bequeath completes the options of a group that is made of g's oldRanks.
@@ -171,8 +163,14 @@ func (g *Group) SetTimeout(timeout time.Duration) error {
 }
 
 // Sequence returns how many collectives this rank has issued.
-func (g *Group) Sequence() uint64 {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.issued
+func (g *Group) Sequence() uint64 { return g.queue.Issued() }
+
+// DumpTrace writes the last operations of each of this process's groups into
+// directory, for `lccl trace`. The same happens, into LCCL_TRACE_DIR if that is
+// set, when a group fails.
+func DumpTrace(directory string) error {
+	if directory == "" {
+		return invalidf("there is no directory for the trace")
+	}
+	return queue.Dump(directory)
 }

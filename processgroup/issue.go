@@ -1,13 +1,41 @@
 package processgroup
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"time"
 
 	"lccl/backends"
+	"lccl/internal/binding"
+	"lccl/internal/queue"
+	"lccl/internal/recorder"
+	"lccl/work"
 )
+
+// A Work follows an operation that runs in the background.
+type Work = work.Work[Result]
+
+// A Result is what a finished operation has to tell, besides its output buffers.
+type Result struct {
+	// Seq is a collective's number in its group, from 1.
+	Seq uint64
+	// Source is the sender of a received message.
+	Source int
+	// Rows and Values are the sum of a [SparseAllReduce]: every row that any rank
+	// gave, in ascending order, and their elements.
+	Rows   []int64
+	Values Buffer
+}
+
+func resultOf(op *backends.Op) any {
+	result := Result{Seq: op.Seq}
+	if op.Kind == backends.Recv {
+		result.Source = op.Peer
+	}
+	if op.Sparse != nil {
+		result.Rows, result.Values = op.Sparse.SumRows, op.Sparse.Sum
+	}
+	return result
+}
 
 // Do runs an operation, on the calling goroutine if nothing is queued before it.
 //
@@ -18,158 +46,17 @@ func (g *Group) Do(ctx context.Context, r Request) error {
 		return g.opError(r.name(), 0, context.Cause(ctx))
 	}
 	g.keepDeadline(ctx, &r)
-	if r.placement != nil && r.placement.interrupt == nil {
-		r = r.WithInterrupt(cancellation(ctx))
-	}
-	w, err := g.Try(&r)
-	if w == nil {
-		return withCause(ctx, err)
-	}
-	_, err = g.await(ctx, w)
-	return err
-}
-
-// keepDeadline makes r time out at ctx's deadline. That blames the rank that is
-// late, where an abort would blame this one.
-func (g *Group) keepDeadline(ctx context.Context, r *Request) {
-	if deadline, ok := ctx.Deadline(); ok {
-		left := max(time.Until(deadline), 0)
-		if left < cmp.Or(r.timeout, g.Timeout())-time.Millisecond {
-			r.timeout = left.Truncate(time.Millisecond) + time.Millisecond
-		}
-	}
-}
-
-// cancellation reports the end of ctx, but for its deadline, which keepDeadline has seen to.
-func cancellation(ctx context.Context) func() error {
-	return func() error {
-		if errors.Is(ctx.Err(), context.Canceled) {
+	t, err := g.issue(&r, true, func() error {
+		if errors.Is(ctx.Err(), context.Canceled) { // keepDeadline has seen to a deadline
 			return context.Cause(ctx)
 		}
 		return nil
+	})
+	if t == nil {
+		return withCause(ctx, err)
 	}
-}
-
-// await waits for w, and aborts the group if ctx ends first.
-func (g *Group) await(ctx context.Context, w *Work) (Result, error) {
-	t := taskOf(w)
-	t.BeginWait()
-	defer t.EndWait()
-	select {
-	case <-w.Done():
-	case <-ctx.Done():
-		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			_ = w.Wait(slice) // for its own timeout, which is due
-		}
-		if !w.IsCompleted() {
-			g.Abort(context.Cause(ctx).Error())
-		}
-		<-w.Done()
-	}
-	result, err := w.Result()
-	return result, withCause(ctx, err)
-}
-
-// withCause makes an operation's error its context's too, if that has ended.
-func withCause(ctx context.Context, err error) error {
-	if err == nil {
-		return nil
-	}
-	if ctx.Err() != nil {
-		return &cancelled{err, []error{ctx.Err(), context.Cause(ctx)}}
-	}
-	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 { // ctx's timer has yet to fire
-		return &cancelled{err, []error{context.DeadlineExceeded}}
-	}
+	_, err = g.await(ctx, (*Work)(t))
 	return err
-}
-
-// cancelled is an operation's error that is also its context's.
-type cancelled struct {
-	error
-	causes []error
-}
-
-func (c *cancelled) Unwrap() []error { return append([]error{c.error}, c.causes...) }
-
-// Try is Do for a caller that has other things to watch, such as signals. If
-// the operation has to queue, or takes more than about 0.1 s, it moves to the
-// background and Try returns its Work. Otherwise the Work is nil.
-func (g *Group) Try(r *Request) (*Work, error) {
-	if r.op.Launch != nil {
-		return g.launch(r)
-	}
-	if !r.op.Kind.IsCollective() {
-		return g.tryMessage(r)
-	}
-	if r.op.Kind == backends.SparseAllReduce {
-		err := invalidf("the sum is in a work's result, so start it in the background")
-		return nil, g.opError(r.op.Kind.String(), 0, err)
-	}
-	g.mu.Lock()
-	if entered.count.Load() == 0 && g.isFree() && g.tryFastPathFor(r) {
-		g.mu.Unlock()
-		return nil, nil
-	}
-	return g.tryCollective(r)
-}
-
-// tryCollective is the rest of Try. It releases mu.
-func (g *Group) tryCollective(r *Request) (*Work, error) {
-	q := &g.queue
-	if !q.freeAt(q.position(originIn(g).place)) || g.refusal != nil || g.leaving.Load() {
-		g.mu.Unlock()
-		return g.Start(*r)
-	}
-	// The queue keeps a task for this, so the usual call allocates nothing.
-	if q.inline == nil {
-		q.inline = new(task)
-	}
-	t := q.inline
-	if err := g.prepare(t, r); err != nil {
-		t.Request = Request{}
-		g.mu.Unlock()
-		return nil, err
-	}
-	q.busy, q.current = true, t
-	g.rewindFor(t)
-	g.pending++
-	g.issued++
-	t.issued = 0 // it is recorded as it starts
-	g.mu.Unlock()
-
-	done, err := t.tryHere()
-	var w *Work
-	g.mu.Lock()
-	if done {
-		g.recorder.end(t, err)
-		t.op, t.fused, t.execution, q.current = backends.Op{}, nil, nil, nil
-		g.ended()
-	} else {
-		w, t.inQueue, q.inline = t.work, true, nil
-	}
-	g.release()
-	g.mu.Unlock()
-	return w, err
-}
-
-// tryHere runs the task for one slice. If that is not enough, it gets a Work.
-func (t *task) tryHere() (done bool, err error) {
-	patience := min(slice, t.timeout)
-	switch done, err = t.advance(patience); {
-	case err != nil:
-		t.noteEnd(err)
-		if err = t.report(err); !t.harmless {
-			err = t.group.told(err)
-		}
-		return true, err
-	case !done:
-		t.noteStall()
-		t.background()
-		t.promise.Start(patience)
-		t.total = patience
-	}
-	return done, nil
 }
 
 // Start issues an operation that runs in the background, whether or not anyone
@@ -177,122 +64,60 @@ func (t *task) tryHere() (done bool, err error) {
 //
 // A callback of the Work's future may issue collectives, and wait for them. In the
 // group's order they come where the callback was added, so it must not wait for a
-// collective that was issued later than that. [Place] has the details.
+// collective that was issued later than that. docs/operations.md has the rules.
 //
 // A message's timeout runs only while someone waits for it, unless the request has its own.
 func (g *Group) Start(r Request) (*Work, error) {
-	if r.op.Launch != nil {
-		return g.launch(&r)
-	}
-	t := new(task)
-	if err := g.prepare(t, &r); err != nil {
-		return nil, err
-	}
-	if r.op.Kind.IsCollective() {
-		return g.enqueue(t)
-	}
-	if err := g.admitMessage(t); err != nil {
-		return nil, err
-	}
-	t.background()
-	// It starts here, so that messages are matched in the order issued.
-	if done, err := t.step(0); done {
-		t.finish(err) // no one has had the Work, so there are no callbacks
-		return t.work, nil
-	}
-	t.awaitClaim()
-	return t.work, nil
+	t, err := g.issue(&r, false, nil)
+	return (*Work)(t), err
 }
 
-// prepare makes t the task for r, if r is valid.
-func (g *Group) prepare(t *task, r *Request) error {
-	t.Request, t.group, t.origin = *r, g, originIn(g)
-	err := t.check(g.rank, g.size)
-	if err == nil && t.window != nil {
-		err = t.enterWindow()
-	}
-	if err != nil {
-		return g.opError(t.name(), 0, err)
-	}
-	kind, onHost := t.op.Kind, t.op.Launch == nil
-	t.isWait = onHost && (kind == backends.Recv || kind == backends.WaitSignal)
-	t.patient = t.timeout == 0 && (t.isWait || onHost && kind == backends.Send)
-	t.op.Optional = t.isWait
-	t.op.FromCallback = t.origin.marked && kind.IsCollective()
-	if t.timeout == 0 {
-		t.timeout = time.Duration(g.timeout.Load())
-	}
-	if sparse := t.op.Sparse; sparse != nil { // the backend writes to it, and r may be used again
-		t.op.Sparse = &backends.Sparse{Width: sparse.Width, Rows: sparse.Rows}
-	}
-	return nil
+func init() {
+	binding.Of = func(group any) *binding.Group { return &group.(*Group).binding }
+	binding.Issue = binding.IssueFunc[*Group, Request](
+		func(g *Group, r Request, synchronous bool, interrupt func() error) (*queue.Task, error) {
+			return g.issue(&r, synchronous, interrupt)
+		})
 }
 
-// admit counts t as pending, unless the group has ended. The caller holds mu.
-func (g *Group) admit(t *task) error {
-	// A message that arrived before a rank was lost is still delivered.
-	lateReceive := t.op.Kind == backends.Recv && errors.Is(g.refusal, backends.ErrPeerLost) && !g.leaving.Load()
-	if g.refusal != nil && !lateReceive {
-		g.unseen.note(g.refusal)
-		return g.opError(t.name(), 0, g.refusal)
+// issue is as [binding.IssueFunc] says. It changes r.
+func (g *Group) issue(r *Request, synchronous bool, interrupt func() error) (*queue.Task, error) {
+	op := &r.op
+	if synchronous && op.Kind == backends.AllReduce && op.Shape == 0 && op.Compression == 0 && op.Residual == nil &&
+		op.Launch == nil && op.Out.DType() == op.In.DType() && !r.hasFactor && r.timeout >= 0 && r.err == nil {
+		if out, in, dtype := op.Out.Flat(), op.In.Flat(), op.In.DType(); queue.IsPlainAllReduce(out, in, dtype, op.Reduce) {
+			return g.queue.AllReduce(out, in, dtype, op.Reduce, r.timeout)
+		}
 	}
-	if g.leaving.Load() && !t.origin.callback { // or a busy thread could keep Close waiting for ever
-		return g.opError(t.name(), 0, errDestroyed)
+	terms := queue.Terms{Timeout: r.timeout, Label: r.label, Monitored: r.monitored}
+	err := r.check(g.rank, g.size)
+	switch {
+	case err != nil:
+	case synchronous && op.Kind == backends.SparseAllReduce && op.Launch == nil:
+		err = invalidf("the sum is in a work's result, so start it in the background")
+	case r.window != nil:
+		terms.Ended, err = r.window.enter(g, op.Kind != backends.WaitSignal, r.evenIfFreed)
 	}
-	if g.pending++; t.isWait {
-		g.waits[t] = awaitedMessage{t.op.Kind, t.op.Peer, t.op.Tag}
+	switch {
+	case err != nil:
+		return nil, g.opError(r.name(), 0, err)
+	case op.Launch != nil:
+		return g.launch(r, terms, interrupt)
 	}
-	t.issued = g.recorder.clock.Now()
-	g.recorder.add(t)
-	return nil
+	return g.queue.Issue(op, terms, synchronous)
 }
 
-// ended undoes admit. The caller holds mu.
-func (g *Group) ended() {
-	if g.pending--; g.draining {
-		g.changed.Broadcast()
-	}
-	g.noteProgress()
-}
+func (r *Request) name() string { return r.label.Name(r.op.Kind) }
 
-// endedTask is ended for a task that may have been in the background.
-func (g *Group) endedTask(t *task) {
-	if t.isWait {
-		delete(g.waits, t)
-	}
-	g.ended()
-}
-
-func (g *Group) admitMessage(t *task) error {
-	g.mu.Lock()
-	err := g.admit(t)
-	g.mu.Unlock()
-	if err != nil {
-		t.leaveWindow()
+// exclusively runs f in the order of g's collectives, with none beside it. Its error fails the group.
+func (g *Group) exclusively(ctx context.Context, label recorder.Label, f func(context.Context) error) error {
+	t, err := g.queue.Issue(new(backends.Op), queue.Terms{Label: label, Exclusive: func() error {
+		ctx, stop := g.whileHealthy(ctx)
+		defer stop()
+		return f(ctx)
+	}}, false)
+	if err == nil {
+		_, err = g.await(ctx, (*Work)(t))
 	}
 	return err
-}
-
-func (g *Group) tryMessage(r *Request) (*Work, error) {
-	t := new(task)
-	if err := g.prepare(t, r); err != nil {
-		return nil, err
-	}
-	if err := g.admitMessage(t); err != nil {
-		return nil, err
-	}
-	t.advancing.Lock() // Close may look at a receive
-	done, err := t.tryHere()
-	t.over = done
-	t.advancing.Unlock()
-	if !done {
-		go t.completeMessage()
-		return t.work, nil
-	}
-	t.leaveWindow()
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.recorder.end(t, err)
-	g.endedTask(t)
-	return nil, err
 }

@@ -9,7 +9,6 @@ import (
 	"strconv"
 
 	"lccl/backends"
-	"lccl/internal/fastpath"
 	"lccl/internal/incarnation"
 	"lccl/internal/rendezvous"
 	"lccl/store"
@@ -140,13 +139,7 @@ func (g *Group) adopt(comm backends.Communicator, r roster) {
 			comm.Abort(loss)
 		}
 	})
-	if provider, ok := g.comm.(fastpath.Provider); ok {
-		g.fastPath = provider.FastPath()
-		g.fastPathLimit = g.fastPath.Limit()
-	}
-	if g.traced {
-		g.register()
-	}
+	g.openQueue()
 }
 
 func (g *Group) leaveClique() error {

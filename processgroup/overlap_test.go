@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/internal/queue"
 	"lccl/internal/trace"
 )
 
@@ -34,11 +35,10 @@ func TestWhatStartsEarly(t *testing.T) {
 	m := make([]int64, 8)
 	at := func(from, to int) Buffer { return Slice(m[from:to]) }
 	first := AllReduceInto(at(2, 4), at(0, 2), Sum)
-	withResidual := func(r Request, residual []float32) Request {
-		r.op.Residual = residual
-		return r
+	residuals := make([]float32, 4)
+	compressed := func(at int) Request {
+		return AllReduce(Slice(make([]float32, 2)), Sum).WithCompression(CompressInt8).WithResidual(residuals[at:][:2])
 	}
-	residual := make([]float32, 2)
 	for name, tc := range map[string]struct {
 		first, second Request
 		early         bool
@@ -47,10 +47,11 @@ func TestWhatStartsEarly(t *testing.T) {
 		"the same input":         {first, AllReduceInto(at(4, 6), at(0, 2), Sum), true},
 		"a root's broadcast":     {first, Broadcast(at(0, 2), 0), true},
 		"a list around it":       {AllReduce(at(2, 4), Sum), AllGather(List(at(4, 6), at(0, 2)), at(6, 8)), true},
+		"another residual":       {compressed(0), compressed(2), true},
 		"a read of its output":   {first, AllReduceInto(at(6, 8), at(3, 5), Sum), false},
 		"a write of its output":  {first, AllReduceInto(at(3, 5), at(6, 8), Sum), false},
 		"a write of its input":   {first, AllReduceInto(at(0, 1), at(6, 7), Sum), false},
-		"the same residual":      {withResidual(first, residual), withResidual(AllReduce(at(4, 6), Sum), residual), false},
+		"the same residual":      {compressed(0), compressed(1), false},
 		"a copy of the input":    {first, AllReduceInto(at(4, 6), at(5, 7), Sum), false},
 		"a copy of the output":   {first, AllGather(List(at(4, 5), at(4, 5)), at(6, 7)), false},
 		"a barrier":              {first, Barrier(), false},
@@ -68,9 +69,9 @@ func TestWhatStartsEarly(t *testing.T) {
 
 func TestTheCollectivesUnderWayAreBounded(t *testing.T) {
 	w := newEagerWorld(t, 2)
-	startAll(t, w[0], sums(2*maxUnderWay)...)
-	assert.Len(t, holdsOf(w[0]), maxUnderWay)
-	startAll(t, w[1], sums(2*maxUnderWay)...)
+	startAll(t, w[0], sums(2*queue.MaxUnderWay)...)
+	assert.Len(t, holdsOf(w[0]), queue.MaxUnderWay)
+	startAll(t, w[1], sums(2*queue.MaxUnderWay)...)
 }
 
 func TestACallbackHoldsLaterCollectivesAndKeepsItsTensor(t *testing.T) {
@@ -94,6 +95,19 @@ func TestACallbackHoldsLaterCollectivesAndKeepsItsTensor(t *testing.T) {
 	assert.Empty(t, w[0].comm.(*eager).rewinds)
 }
 
+func TestNothingStartsPastACallbackWhoseTensorsAreNotKnown(t *testing.T) {
+	for name, follow := range map[string]func(*Group, *queue.Task){
+		"a framework's, of a broadcast": func(_ *Group, w *queue.Task) { w.Future().Forward(func(any, error) {}) },
+		"one of a released work":        func(g *Group, w *queue.Task) { g.queue.Reserve(w, nil) },
+	} {
+		g := newEagerWorld(t, 2)[0]
+		follow(g, (*queue.Task)(start(t, g, Broadcast(zeros(1), 1))))
+		startAll(t, g, sums(1)...)
+		assert.Len(t, holdsOf(g), 1, name)
+		g.Abort("")
+	}
+}
+
 func TestTheFirstCollectiveOfACallbackRewinds(t *testing.T) {
 	w := newEagerWorld(t, 2)
 	issue := func(g *Group, first *Work) []*Work {
@@ -101,14 +115,14 @@ func TestTheFirstCollectiveOfACallbackRewinds(t *testing.T) {
 		return startAll(t, g, sums(2)...)
 	}
 	later := issue(w[0], start(t, w[0], AllReduce(zeros(1), Sum)))
-	resume := Pause(later[0])
+	resume := (*queue.Task)(later[0]).Pause()
 	assert.Equal(t, []int{0, 2, 1}, holdsOf(w[0]))
 
 	first := start(t, w[1], AllReduce(zeros(1), Sum))
 	require.NoError(t, first.Synchronize())
 	issue(w[1], first) // here the callback runs at once
-	require.Eventually(t, func() bool { return w[0].dump().Operations[0].State == trace.Done }, hang, time.Millisecond)
-	for _, o := range w[0].dump().Operations[1:3] {
+	require.Eventually(t, func() bool { return dumpOf(t, w[0]).Operations[0].State == trace.Done }, hang, time.Millisecond)
+	for _, o := range dumpOf(t, w[0]).Operations[1:3] {
 		assert.Equal(t, trace.Queued, o.State)
 		assert.Zero(t, o.Seq)
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/internal/queue"
 )
 
 func TestAPausedOperationWritesNothing(t *testing.T) {
@@ -22,7 +23,7 @@ func TestAPausedOperationWritesNothing(t *testing.T) {
 			}
 			var resumes []func()
 			for _, work := range works {
-				resumes = append(resumes, Pause(work))
+				resumes = append(resumes, (*queue.Task)(work).Pause())
 				require.NotNil(t, resumes[len(resumes)-1])
 			}
 			// This receive moves all messages, and must not take the one that is for the paused receive.
@@ -59,7 +60,7 @@ func TestAPauseIsNeverGrantedHalfWay(t *testing.T) {
 				continue // each look takes a while
 			}
 			require.NoError(t, err)
-			if resume := Pause(mine); resume != nil {
+			if resume := (*queue.Task)(mine).Pause(); resume != nil {
 				assert.Equal(t, slices.Min(data), slices.Max(data))
 				resume()
 			} else {

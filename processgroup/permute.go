@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"lccl/backends"
+	"lccl/internal/recorder"
 )
 
 // NoSource lets a rank take part in a [Permute] without receiving.
@@ -20,7 +21,7 @@ const permuteShape = 3
 func Permute(out Buffer, source int, in Buffer, targets ...int) Request {
 	return Request{
 		op:    backends.Op{Kind: backends.AllToAll, In: in, Out: out, Shape: permuteShape},
-		label: permute, route: &route{source, slices.Clone(targets)},
+		label: recorder.Permute, route: &route{source, slices.Clone(targets)},
 	}
 }
 

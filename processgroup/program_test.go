@@ -167,10 +167,14 @@ func TestRandomProgramsMatchTheOracle(t *testing.T) {
 }
 
 func TestCallbacksThatHaveNoPlaceNeverSwapSilently(t *testing.T) {
+	overBoth(t, testCallbacksThatHaveNoPlace)
+}
+
+func testCallbacksThatHaveNoPlace(t *testing.T, newWorld func(int) world) {
 	for _, kind := range []string{"message", "other group"} {
 		for _, swapped := range []bool{false, true} {
 			t.Run(fmt.Sprint(kind, " ", swapped), func(t *testing.T) {
-				w, other := newWorld(t, 2), meet(t, store.NewMemory(), 2, Options{Name: "other"})
+				w, other := newWorld(2), meet(t, store.NewMemory(), 2, Options{Name: "other"})
 				own, called := [][]int64{{1}, {1}}, [][]int64{{100}, {100}}
 				first, returned := make([]*Work, 2), make(chan struct{}, 1)
 				var works []*Work

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
+	"lccl/internal/queue"
 	"lccl/internal/trace"
 	"lccl/store"
 )
@@ -52,7 +53,7 @@ func TestTheRecorderFollowsEachOperation(t *testing.T) {
 			running := start(t, w[0], ReduceScatter(zeros(2), Even(zeros(4)), Max))
 			queued := start(t, w[0], Barrier())
 			start(t, w[0], Recv(zeros(5), 1, 9))
-			require.Eventually(t, func() bool { return dumpOf(t, w[0]).Operations[2].WaitedFor != nil }, hang, slice/4)
+			require.Eventually(t, func() bool { return dumpOf(t, w[0]).Operations[2].WaitedFor != nil }, hang, queue.Slice/4)
 
 			d := dumpOf(t, w[0])
 			for i := range d.Operations {
@@ -90,16 +91,16 @@ func TestTheRecorderFollowsEachOperation(t *testing.T) {
 func TestTheRingKeepsTheLatestAndTheStuck(t *testing.T) {
 	w := newWorld(t, 1)
 	start(t, w[0], Recv(zeros(1), 0, 7))
-	for range 3 * recorded {
+	for range 3 * trace.Capacity {
 		require.NoError(t, w[0].Do(t.Context(), Barrier()))
 	}
 	var operations []trace.Operation
 	require.Eventually(t, func() bool {
 		operations = dumpOf(t, w[0]).Operations
 		return operations[len(operations)-1].Name == "recv"
-	}, hang, slice/4)
-	assert.Len(t, operations, recorded)
-	assert.EqualValues(t, 3*recorded, operations[0].Seq)
+	}, hang, queue.Slice/4)
+	assert.Len(t, operations, trace.Capacity)
+	assert.EqualValues(t, 3*trace.Capacity, operations[0].Seq)
 	w[0].Abort("")
 }
 

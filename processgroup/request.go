@@ -6,6 +6,7 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/digest"
+	"lccl/internal/recorder"
 	"lccl/internal/scratch"
 )
 
@@ -50,7 +51,7 @@ type Request struct {
 	timeout   time.Duration
 	hasFactor bool
 	monitored bool
-	label     label
+	label     recorder.Label
 	// evenIfFreed lets a window's own request through while it is being freed.
 	evenIfFreed bool
 	// fused holds the tensors of a coalesced form that are laid out by rank,

@@ -170,8 +170,9 @@ func TestSlowOperationsMoveToTheBackground(t *testing.T) {
 	barrier, receive := Barrier(), Recv(zeros(1), 1, 0)
 	var works []*Work
 	for _, r := range []*Request{&barrier, &barrier, &receive} {
-		work, err := w[0].Try(r)
+		task, err := w[0].issue(new(*r), true, nil)
 		require.NoError(t, err)
+		work := (*Work)(task)
 		assert.False(t, work.IsCompleted())
 		works = append(works, work)
 	}

@@ -11,6 +11,8 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/digest"
+	"lccl/internal/queue"
+	"lccl/internal/recorder"
 )
 
 // NoColor lets a rank take part in [Group.Split] without joining a new group.
@@ -48,7 +50,7 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 	}
 	choices := make([]choice, g.size)
 	request := AllGather(Even(choiceBuffer(choices)), choiceBuffer([]choice{mine}))
-	request.op.Shape, request.label = splitShape, splitGroup
+	request.op.Shape, request.label = splitShape, recorder.Split
 	g.keepDeadline(ctx, &request)
 	w, err := g.Start(request)
 	if err != nil {
@@ -60,13 +62,10 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 	}
 
 	var child *Group
-	t := &task{group: g, Request: Request{timeout: g.Timeout(), label: splitGroup}, origin: originIn(g)}
-	t.exclusive = func() (err error) {
+	err = g.exclusively(ctx, recorder.Split, func(ctx context.Context) (err error) {
 		if err := compareNames(choices); err != nil {
 			return err
 		}
-		ctx, stop := g.whileHealthy(ctx)
-		defer stop()
 		if color == NoColor {
 			_, err = g.backend.SplitCommunicators(ctx, []backends.Split{{Parent: g.comm, Color: NoColor}})
 		} else {
@@ -75,15 +74,12 @@ func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Gr
 		if err != nil || slices.ContainsFunc(choices, func(c choice) bool { return c.hasDevice == 0 }) {
 			return err // the child connects its GPUs when it first needs them
 		}
-		if err = gpu.device.split(ctx, gpu, child, color); err != nil && child != nil {
-			_ = child.fail(backends.Faultf(backends.ErrAborted, nil, "the split failed: %v", err))
+		if err = gpu.split(ctx, child, color); err != nil && child != nil {
+			_ = child.queue.Fail(backends.Faultf(backends.ErrAborted, nil, "the split failed: %v", err))
 			_ = child.Close() // the failure matters more
 		}
 		return err
-	}
-	if w, err = g.enqueue(t); err == nil {
-		_, err = g.await(ctx, w)
-	}
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -116,7 +112,7 @@ func (g *Group) whileHealthy(ctx context.Context) (_ context.Context, stop func(
 		for ctx.Err() == nil && g.comm.Err() == nil {
 			select {
 			case <-ctx.Done():
-			case <-time.After(slice):
+			case <-time.After(queue.Slice):
 			}
 		}
 	})

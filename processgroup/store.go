@@ -68,7 +68,7 @@ type frame struct {
 }
 
 func (s *groupStore) end(cause error) error {
-	_ = s.channel.fail(cause) // so that Close does not wait for the server's receive
+	_ = s.channel.queue.Fail(cause) // so that Close does not wait for the server's receive
 	defer s.running.Wait()
 	return s.channel.Close()
 }
@@ -125,7 +125,7 @@ func (s *groupStore) serve() {
 			err = s.send(carryOut(table, call), caller, answerTag)
 		}
 		if err != nil {
-			_ = s.channel.fail(err) // mostly it has failed already, and keeps that cause
+			_ = s.channel.queue.Fail(err) // mostly it has failed already, and keeps that cause
 			return
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/digest"
+	"lccl/internal/recorder"
 )
 
 // maxSignals bounds what a mistaken number can make us allocate.
@@ -55,30 +56,26 @@ func (g *Group) NewWindow(ctx context.Context, options WindowOptions) (*Window, 
 	w := &Window{group: g, options: options}
 	w.idle.L = &w.mu
 	err := cmp.Or(w.options.complete(), context.Cause(ctx))
-	owner := g
+	owner, comm := g.queue, g.comm
 	if err == nil && options.OnDevice {
-		owner, err = g.onDevice(options.Device)
+		var d *device
+		if d, err = g.onDevice(options.Device); err == nil {
+			owner, comm = d.queue, d.comm
+		}
 	}
 	if err != nil {
-		return nil, g.opError(labels[createWindow], 0, err)
+		return nil, g.opError("create_window", 0, err)
 	}
 	var refusal error
-	t := &task{group: g, Request: Request{timeout: g.Timeout(), label: createWindow}, origin: originIn(g)}
-	t.exclusive = func() error {
-		ctx, stop := g.whileHealthy(ctx)
-		defer stop()
+	err = g.exclusively(ctx, recorder.CreateWindow, func(ctx context.Context) error {
 		g.windows++
 		w.number = g.windows
-		err := owner.holding(func() error { return w.open(ctx, owner.comm) })
-		if errors.Is(err, backends.ErrUnsupported) && owner.comm.Err() == nil {
-			refusal, err = g.opError(t.name(), 0, err), nil
+		err := owner.Holding(func() error { return w.open(ctx, comm) })
+		if errors.Is(err, backends.ErrUnsupported) && comm.Err() == nil {
+			refusal, err = g.opError("create_window", 0, err), nil
 		}
 		return err
-	}
-	creation, err := g.enqueue(t)
-	if err == nil {
-		_, err = g.await(ctx, creation)
-	}
+	})
 	if err = cmp.Or(err, refusal); err != nil {
 		return nil, err
 	}
@@ -249,17 +246,20 @@ func (w *Window) Release() {
 	}
 }
 
-// enter counts an operation as a user, unless the window is freed.
-func (w *Window) enter(isAccess, evenIfFreed bool) error {
+// enter counts an operation of g as a user until it calls leave, unless the window is freed.
+func (w *Window) enter(g *Group, isAccess, evenIfFreed bool) (leave func(), err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.released || w.freed && !evenIfFreed {
-		return errFreed
+	switch {
+	case w.group != g:
+		return nil, invalidf("the window belongs to group %s", w.group.name)
+	case w.released || w.freed && !evenIfFreed:
+		return nil, errFreed
 	}
 	if w.users++; isAccess {
 		w.accesses++
 	}
-	return nil
+	return func() { w.leave(isAccess) }, nil
 }
 
 // leave undoes enter. The last user of a released window gives back its memory.

@@ -8,7 +8,6 @@ import (
 	"os"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,6 +15,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"lccl/backends"
+	"lccl/processgroup"
+	"lccl/store"
 	"lccl/work"
 )
 
@@ -25,34 +27,47 @@ var errBroken = errors.New("broken")
 
 const brief = 10 * time.Millisecond
 
-func finish(p work.Promise[int], value int, err error) {
-	if callbacks := p.Finish(value, err); callbacks != nil {
-		callbacks()
+func alone(t *testing.T) *processgroup.Group {
+	g, err := processgroup.New(t.Context(), store.NewMemory(), 0, 1, processgroup.Options{Timeout: time.Hour})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, g.Close()) })
+	return g
+}
+
+// receive returns a rank's receive from itself, and what ends it: a message, or else an abort.
+func receive(t *testing.T, g *processgroup.Group) (w *processgroup.Work, finish func(error)) {
+	w, err := g.Start(processgroup.Recv(processgroup.Slice([]int8{0}), 0, 0))
+	require.NoError(t, err)
+	return w, func(failure error) {
+		if failure != nil {
+			g.Abort(failure.Error())
+		} else {
+			assert.NoError(t, g.Do(t.Context(), processgroup.Send(processgroup.Slice([]int8{1}), 0, 0)))
+		}
+		<-w.Done()
 	}
 }
 
 func TestState(t *testing.T) {
-	for _, outcome := range []error{nil, errBroken} {
-		w, p := work.New[int](time.Hour, nil)
-		p.Start(0)
+	for failure, outcome := range map[error]error{nil: nil, errBroken: backends.ErrAborted} {
+		w, finish := receive(t, alone(t))
 		assert.False(t, w.IsCompleted())
 		assert.False(t, w.IsSuccess())
 		_, err := w.Result()
 		assert.ErrorIs(t, err, work.ErrPending)
 
-		assert.Nil(t, p.Finish(7, outcome), "there are no callbacks")
+		finish(failure)
 		assert.True(t, w.IsCompleted())
 		assert.Equal(t, outcome == nil, w.IsSuccess())
-		value, err := w.Result()
-		assert.Equal(t, 7, value)
+		_, err = w.Result()
 		for _, err := range []error{err, w.Err(), w.Wait(0), w.Wait(time.Hour), w.Synchronize()} {
-			assert.Equal(t, outcome, err)
+			assert.ErrorIs(t, err, outcome)
 		}
 	}
 }
 
 func TestGivingUpCancelsNothing(t *testing.T) {
-	w, p := work.New[int](time.Hour, nil)
+	w, finish := receive(t, alone(t))
 	began := time.Now()
 	for _, timeout := range []time.Duration{-1, 0, brief} {
 		assert.ErrorIs(t, w.Wait(timeout), work.ErrPending)
@@ -63,77 +78,40 @@ func TestGivingUpCancelsNothing(t *testing.T) {
 	_, err := w.Future().Get(ctx)
 	assert.Equal(t, errBroken, err)
 
-	finish(p, 7, nil)
+	finish(nil)
 	for range 20 { // select picks at random
-		value, err := w.Future().Get(ctx)
+		_, err := w.Future().Get(ctx)
 		require.NoError(t, err, "a known outcome comes before a cancellation")
-		assert.Equal(t, 7, value)
 	}
 }
 
 func TestFinishWakesEveryWaiter(t *testing.T) {
-	w, p := work.New[int](time.Hour, nil)
+	w, finish := receive(t, alone(t))
 	var waiters sync.WaitGroup
 	for range 4 {
-		waiters.Go(func() { assert.Equal(t, errBroken, w.Synchronize()) })
-		waiters.Go(func() { assert.Equal(t, errBroken, w.Wait(time.Hour)) })
+		waiters.Go(func() { assert.ErrorIs(t, w.Synchronize(), backends.ErrAborted) })
+		waiters.Go(func() { assert.ErrorIs(t, w.Wait(time.Hour), backends.ErrAborted) })
 		waiters.Go(func() { <-w.Future().Done() })
 	}
 	time.Sleep(brief)
-	finish(p, 0, errBroken)
+	finish(errBroken)
 	waiters.Wait()
 }
 
-// A runner finishes its work when it is helped for the second time.
-type runner struct {
-	work.Runner
-	promise work.Promise[int]
-	offers  []time.Duration
-	hurried int
-}
-
-func (r *runner) Hurry() { r.hurried++ }
-
-func (r *runner) Help(patience time.Duration) {
-	if r.offers = append(r.offers, patience); len(r.offers) == 2 {
-		finish(r.promise, 7, nil)
-	}
-}
-
-func TestAWaiterHelpsAndOthersHurry(t *testing.T) {
-	w, _ := work.New[int](time.Hour, nil)
-	r := runner{Runner: work.RunnerOf(w)}
-	w, r.promise = work.New[int](time.Hour, &r)
-	assert.ErrorIs(t, w.Wait(0), work.ErrPending)
-	w.IsCompleted()
-	w.Future().Done()
-	w.Future().OnDone(func(int, error) {})
-	assert.Equal(t, 4, r.hurried)
-	assert.ErrorIs(t, w.Wait(brief), work.ErrPending)
-	assert.NoError(t, w.Wait(time.Minute))
-	assert.NoError(t, w.Wait(time.Hour))
-	assert.Equal(t, []time.Duration{brief, time.Minute}, r.offers)
-}
-
 func TestTimes(t *testing.T) {
-	w, p := work.New[int](time.Hour, nil)
-	_, started := w.StartEvent().Time()
-	_, hasDeadline := w.Deadline()
-	assert.False(t, started || hasDeadline)
-
 	before := time.Now()
-	p.Start(time.Minute)
+	w, finish := receive(t, alone(t))
 	start, started := w.StartEvent().Time()
 	deadline, hasDeadline := w.Deadline()
 	require.True(t, started && hasDeadline)
-	assert.WithinRange(t, start.Add(time.Minute), before, time.Now())
+	assert.WithinRange(t, start, before, time.Now())
 	assert.Equal(t, time.Hour, deadline.Sub(start))
 	_, ended := w.EndEvent().Time()
 	_, hasDuration := w.Duration()
 	assert.False(t, ended || hasDuration)
 
 	before = time.Now()
-	finish(p, 0, nil)
+	finish(nil)
 	end, ended := w.EndEvent().Time()
 	duration, hasDuration := w.Duration()
 	require.True(t, ended && hasDuration)
@@ -142,45 +120,56 @@ func TestTimes(t *testing.T) {
 }
 
 func TestWorkThatNeverStartedHasNoDuration(t *testing.T) {
-	w, p := work.New[int](time.Hour, nil)
-	finish(p, 0, errBroken)
+	g := alone(t)
+	first, err := g.Start(processgroup.Barrier())
+	require.NoError(t, err)
+	entered := make(chan struct{})
+	go first.Future().OnDone(func(processgroup.Result, error) { // which holds up the next
+		close(entered)
+		<-t.Context().Done()
+	})
+	<-entered
+	w, err := g.Start(processgroup.Barrier())
+	require.NoError(t, err)
+	g.Abort("")
+	_, hasDeadline := w.Deadline()
 	_, ended := w.EndEvent().Time()
 	_, hasDuration := w.Duration()
 	assert.True(t, ended)
-	assert.False(t, hasDuration)
+	assert.False(t, hasDuration || hasDeadline)
 }
 
 func TestCallbacksRunInOrderDespiteAPanic(t *testing.T) {
 	var logged bytes.Buffer
 	log.SetOutput(&logged)
 	defer log.SetOutput(os.Stderr)
-	w, p := work.New[int](time.Hour, nil)
-	var calls []int
-	add := func(n int) { w.Future().OnDone(func(value int, _ error) { calls = append(calls, value+n) }) }
+	w, finish := receive(t, alone(t))
+	calls := make(chan int, 4)
+	add := func(n int) { w.Future().OnDone(func(processgroup.Result, error) { calls <- n }) }
 	add(1)
-	w.Future().OnDone(func(int, error) { panic("on purpose") })
-	w.Future().OnDone(func(int, error) { add(2) })
+	w.Future().OnDone(func(processgroup.Result, error) { panic("on purpose") })
+	w.Future().OnDone(func(processgroup.Result, error) { add(2) })
 	add(3)
 
-	callbacks := p.Finish(10, nil)
 	assert.Empty(t, calls)
-	callbacks()
+	finish(nil)
+	assert.Equal(t, []int{1, 2, 3}, []int{<-calls, <-calls, <-calls})
 	add(4)
-	assert.Equal(t, []int{11, 12, 13, 14}, calls)
+	assert.Len(t, calls, 1)
 	assert.Contains(t, logged.String(), "on purpose")
 }
 
 func TestACallbackThatRacesWithTheEndRunsOnce(t *testing.T) {
+	g := alone(t)
 	for range 500 {
-		w, p := work.New[int](time.Hour, nil)
-		var calls atomic.Int32
-		var racers sync.WaitGroup
-		racers.Go(func() { finish(p, 1, nil) })
+		w, finish := receive(t, g)
+		var racers sync.WaitGroup // which panics if a callback runs twice
+		racers.Go(func() { finish(nil) })
 		for range 3 {
-			racers.Go(func() { w.Future().OnDone(func(value int, _ error) { calls.Add(int32(value)) }) })
+			racers.Add(1)
+			go w.Future().OnDone(func(processgroup.Result, error) { racers.Done() })
 		}
 		racers.Wait()
-		require.EqualValues(t, 3, calls.Load())
 	}
 }
 
@@ -191,16 +180,17 @@ func TestThen(t *testing.T) {
 		want   string
 	}{
 		"success":       {nil, func(n int) (int, error) { return 2 * n, nil }, "42"},
-		"first fails":   {errBroken, func(int) (int, error) { panic("called") }, "broken"},
+		"first fails":   {errBroken, func(int) (int, error) { panic("called") }, "lccl: group world, rank 0, recv: aborted: rank 0 aborted the group: broken"},
 		"middle fails":  {nil, func(int) (int, error) { return 1, errBroken }, "broken"},
 		"middle panics": {nil, func(int) (int, error) { panic("oops") }, "lccl: a future's callback panicked: oops"},
 	} {
-		w, p := work.New[int](time.Hour, nil)
+		w, finish := receive(t, alone(t))
 		chain := func() *work.Future[string] {
-			return work.Then(work.Then(w.Future(), c.middle), func(n int) (string, error) { return strconv.Itoa(n), nil })
+			first := work.Then(w.Future(), func(processgroup.Result) (int, error) { return 21, nil })
+			return work.Then(work.Then(first, c.middle), func(n int) (string, error) { return strconv.Itoa(n), nil })
 		}
 		early := chain()
-		finish(p, 21, c.first)
+		finish(c.first)
 		for _, last := range []*work.Future[string]{early, chain()} {
 			got, err := last.Get(t.Context())
 			if err != nil {

@@ -1,7 +1,7 @@
 """Tells lccl when a callback is added to one of torch's futures, and when one is waited for.
 
 A callback may issue collectives. So that their order depends on no race, it takes its place in
-the group's order when it is added: see Place in package processgroup. torch's future class is
+the group's order when it is added: see Place in internal/queue. torch's future class is
 final, and shows nothing of that, so its Python methods are wrapped. They do what they did before.
 """
 

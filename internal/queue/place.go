@@ -1,4 +1,4 @@
-package processgroup
+package queue
 
 import (
 	"cmp"
@@ -10,11 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"lccl/internal/threads"
-	"lccl/work"
 )
 
-// A Place is a callback's place in a group's order of collectives. A Work's own callbacks
-// get theirs as they are added; [Group.Reserve] is for a framework that has futures of its own.
+// A Place is a callback's place in a group's order of collectives. A future's callbacks
+// get theirs as they are added; a framework that has futures of its own calls [Queue.Reserve].
 //
 // Whether a callback runs at once, because its operation is already done, or later on another
 // thread, is a race that differs from rank to rank. In the first case, what it issues comes
@@ -28,10 +27,10 @@ import (
 //
 // The zero Place is for such a callback.
 type Place struct {
-	group *Group // in whose order it is, if any
-	// queued is whether it holds up that group's queue. The group's mu guards it.
+	queue *Queue // in whose order it is, if any
+	// queued is whether it holds up that queue's collectives. Its mu guards it.
 	queued bool
-	// follows has the footprint of each collective that the callback follows.
+	// follows has the footprint of each collective that the callback follows, or nil if that is not known.
 	follows []*footprint
 	// forwards is set for a framework's callback, in which the program's own may or may not run. It marks nothing.
 	forwards bool
@@ -69,49 +68,32 @@ type origin struct {
 	marked   bool
 }
 
-// originIn returns the caller's origin in g.
-func originIn(g *Group) (o origin) {
+// originIn returns the caller's origin in q.
+func originIn(q *Queue) (o origin) {
 	current := currentPlace()
 	if current == nil {
 		return o
 	}
-	o.callback, o.place = true, current.in(g)
-	for p := current; p != nil && p.group != g && !o.marked; p = p.outer {
+	o.callback, o.place = true, current.in(q)
+	for p := current; p != nil && p.queue != q && !o.marked; p = p.outer {
 		o.marked = !p.forwards
 	}
 	return o
 }
 
-// in returns the nearest place in g whose callback may be waiting for p's.
-func (p *Place) in(g *Group) *Place {
+// in returns the nearest place in q whose callback may be waiting for p's.
+func (p *Place) in(q *Queue) *Place {
 	if p == nil || p.left.Load() {
 		return nil
 	}
-	if p.group == g {
+	if p.queue == q {
 		return p
 	}
 	parent := p.parent.Load()
-	if found := parent.in(g); found != nil || parent == p.outer {
+	if found := parent.in(q); found != nil || parent == p.outer {
 		return found
 	}
-	return p.outer.in(g)
-}
-
-// Place implements [work.Runner].
-func (t *task) Place(forwards bool) work.Place {
-	p := t.group.reserve(t)
-	p.forwards = forwards
-	return p
-}
-
-// Reserve returns the place for a callback that is being added now, and will run once all
-// of works are done. Those that are done may be left out. The place must be entered and left.
-func (g *Group) Reserve(works ...*Work) *Place {
-	tasks := make([]*task, len(works))
-	for i, w := range works {
-		tasks[i] = taskOf(w)
-	}
-	return g.reserve(tasks...)
+	return p.outer.in(q)
 }
 
 // Delegate returns a place in which another goroutine acts for the calling callback, or nil outside any.
@@ -122,31 +104,36 @@ func Delegate() *Place {
 	return nil
 }
 
-func taskOf(w *Work) *task { return work.RunnerOf(w).(*task) }
+// Reserve returns the place for a callback that is being added now, and will run once all
+// of after are done. One that is done may be nil. The place must be entered and left.
+func (q *Queue) Reserve(after ...*Task) *Place { return q.reserve(false, after...) }
 
-func (g *Group) reserve(after ...*task) *Place {
-	p, parent := new(Place), currentPlace()
+func (q *Queue) reserve(forwards bool, after ...*Task) *Place {
+	p, parent := &Place{forwards: forwards}, currentPlace()
 	p.parent.Store(parent)
-	if slices.ContainsFunc(after, func(t *task) bool { return t.group != g || !t.inQueue }) {
+	if slices.ContainsFunc(after, func(t *Task) bool { return t != nil && (t.queue != q || !t.isOrdered()) }) {
 		return p
 	}
-	p.group = g
-	for _, t := range after {
-		p.follows = append(p.follows, t.footprint)
+	p.queue, p.follows = q, make([]*footprint, len(after))
+	for i, t := range after {
+		if t != nil {
+			p.follows[i] = t.footprint
+		}
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.refusal != nil {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.refusal != nil {
 		return p
 	}
-	q := &g.queue
-	at := q.position(parent.in(g))
-	for i := at; i < len(q.turns); i++ { // one callback may add another to a collective that is behind it
-		if t := q.turns[i].task; t != nil && slices.Contains(after, t) {
+	f := &q.order
+	at := f.position(parent.in(q))
+	for i := at; i < len(f.turns); i++ { // one callback may add another to a collective that is behind it
+		if f.turns[i].isTask() && slices.Contains(after, f.turns[i].task) {
 			at = i + 1
 		}
 	}
-	q.turns, p.queued = slices.Insert(q.turns, at, turn{place: p}), true
+	f.insert(at, turn{place: p})
+	p.queued = true
 	return p
 }
 
@@ -158,18 +145,18 @@ func (p *Place) Enter() {
 	p.outer = cmp.Or(p.outer, p.previous)
 	entered.count.Add(1)
 	entered.places.Store(p.thread, p)
-	if p.group == nil {
+	if p.queue == nil {
 		return
 	}
 	// A callback that runs inside an earlier one must not have to wait for that one's place.
-	g := p.group
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	q := p.queue
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	for outer := p.outer; outer != nil && p.queued; outer = outer.outer {
-		if outer.group == g && outer.queued && g.queue.position(outer) < g.queue.position(p) {
-			g.queue.remove(g.queue.position(outer))
-			g.queue.turns = slices.Insert(g.queue.turns, g.queue.position(p)+1, turn{place: outer})
-			g.call()
+		if outer.queue == q && outer.queued && q.order.position(outer) < q.order.position(p) {
+			q.order.remove(q.order.position(outer))
+			q.order.insert(q.order.position(p)+1, turn{place: outer})
+			q.order.call()
 		}
 	}
 }
@@ -192,18 +179,25 @@ func (p *Place) Leave() {
 	p.vacate()
 }
 
-// vacate takes p out of its group's queue.
+// VacatePlaces lets collectives pass the calling callback, and those around it. One that closes its group would otherwise wait for itself.
+func VacatePlaces() {
+	for p := currentPlace(); p != nil; p = p.outer {
+		p.vacate()
+	}
+}
+
+// vacate takes p out of its group's order.
 func (p *Place) vacate() {
-	g := p.group
-	if g == nil {
+	q := p.queue
+	if q == nil {
 		return
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	if p.queued {
-		g.queue.remove(g.queue.position(p))
+		q.order.remove(q.order.position(p))
 		p.queued = false
-		g.call()
-		g.noteProgress()
+		q.order.call()
+		q.noteProgress()
 	}
 }

@@ -1,6 +1,7 @@
-package processgroup
+package queue
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,42 +25,42 @@ type inquiry [2]int64
 
 // exchange runs a message that is none of the program's operations, and reports whether it has
 // succeeded. If stopped is set first, the backend keeps it until the group ends, which is soon.
-func (g *Group) exchange(op *backends.Op, stopped *atomic.Bool) bool {
+func (q *Queue) exchange(op *backends.Op, stopped *atomic.Bool) bool {
 	op.DType, op.Unattended, op.Optional = backends.Int64, true, true
-	execution, err := g.comm.Start(op)
+	execution, err := q.comm.Start(op)
 	for done := err != nil; !done; {
 		if stopped.Load() {
 			return false
 		}
-		done, err = execution.Advance(slice / 10)
+		done, err = execution.Advance(Slice / 10)
 	}
 	return err == nil
 }
 
 // An inquirer asks about one operation at a time.
 type inquirer struct {
-	group   *Group
+	queue   *Queue
 	asking  atomic.Bool
 	stopped atomic.Bool
 	running sync.WaitGroup
 }
 
 // ask fails the group if a rank that t waits for says that it will never do its part.
-func (q *inquirer) ask(t *task, s stall) {
-	g := q.group
+func (i *inquirer) ask(t *Task, s stall) {
+	q := i.queue
 	isSend := s.kind == backends.Send
-	if s.kind == 0 || !isSend && (!s.kind.IsCollective() || len(s.ranks) == 0) || q.asking.Swap(true) {
+	if s.kind == 0 || !isSend && (!s.kind.IsCollective() || len(s.ranks) == 0) || i.asking.Swap(true) {
 		return
 	}
 	peer, question := s.peer, inquiry{int64(s.kind), int64(s.tag)}
 	if !isSend {
 		peer, question[1] = s.ranks[0], int64(s.seq)
 	}
-	q.running.Go(func() {
-		defer q.asking.Store(false)
+	i.running.Go(func() {
+		defer i.asking.Store(false)
 		never := []int64{0}
-		if !g.exchange(&backends.Op{Kind: backends.Send, In: Slice(question[:]), Peer: peer, Tag: inquiryTag}, &q.stopped) ||
-			!g.exchange(&backends.Op{Kind: backends.Recv, Out: Slice(never), Peer: peer, Tag: verdictTag}, &q.stopped) ||
+		if !q.exchange(&backends.Op{Kind: backends.Send, In: backends.Slice(question[:]), Peer: peer, Tag: inquiryTag}, &i.stopped) ||
+			!q.exchange(&backends.Op{Kind: backends.Recv, Out: backends.Slice(never), Peer: peer, Tag: verdictTag}, &i.stopped) ||
 			never[0] == 0 {
 			return
 		}
@@ -71,28 +72,28 @@ func (q *inquirer) ask(t *task, s stall) {
 	})
 }
 
-func (q *inquirer) stop() {
-	q.stopped.Store(true)
-	q.running.Wait()
+func (i *inquirer) stop() {
+	i.stopped.Store(true)
+	i.running.Wait()
 }
 
 // answerInquiries starts to answer, unless Close is over within its grace, until the function returned is called.
-func (g *Group) answerInquiries() (stop func()) {
+func (q *Queue) answerInquiries() (stop func()) {
 	var stopped atomic.Bool
 	ended := make(chan struct{})
-	timer := time.AfterFunc(closeGrace, func() {
+	timer := time.AfterFunc(CloseGrace, func() {
 		defer close(ended)
 		for {
 			var question inquiry
-			receive := &backends.Op{Kind: backends.Recv, Out: Slice(question[:]), Peer: AnySource, Tag: inquiryTag}
-			if !g.exchange(receive, &stopped) {
+			receive := &backends.Op{Kind: backends.Recv, Out: backends.Slice(question[:]), Peer: backends.AnySource, Tag: inquiryTag}
+			if !q.exchange(receive, &stopped) {
 				return
 			}
 			never := []int64{0}
-			if !g.mayYetMeet(receive.Peer, question) {
+			if !q.mayYetMeet(receive.Peer, question) {
 				never[0] = 1
 			}
-			g.exchange(&backends.Op{Kind: backends.Send, In: Slice(never), Peer: receive.Peer, Tag: verdictTag}, &stopped)
+			q.exchange(&backends.Op{Kind: backends.Send, In: backends.Slice(never), Peer: receive.Peer, Tag: verdictTag}, &stopped)
 		}
 	})
 	return func() {
@@ -103,17 +104,17 @@ func (g *Group) answerInquiries() (stop func()) {
 }
 
 // mayYetMeet reports whether this rank, which is leaving, has or may still issue the other side of peer's operation.
-func (g *Group) mayYetMeet(peer int, question inquiry) bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if len(g.queue.turns) > g.queue.tasks { // a callback may issue anything
+func (q *Queue) mayYetMeet(peer int, question inquiry) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if slices.ContainsFunc(q.order.turns, turn.isPlace) { // a callback may issue anything
 		return true
 	}
 	if backends.Kind(question[0]) != backends.Send {
-		return g.issued >= uint64(question[1])
+		return q.issued >= uint64(question[1])
 	}
-	for _, w := range g.waits {
-		if w.kind == backends.Recv && int64(w.tag) == question[1] && (w.peer == peer || w.peer == AnySource) {
+	for _, w := range q.waits {
+		if w.kind == backends.Recv && int64(w.tag) == question[1] && (w.peer == peer || w.peer == backends.AnySource) {
 			return true
 		}
 	}

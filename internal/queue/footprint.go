@@ -1,4 +1,4 @@
-package processgroup
+package queue
 
 import (
 	"cmp"
@@ -11,6 +11,7 @@ import (
 // pointers, so it can outlive the operation without keeping its buffers.
 type footprint struct {
 	written, used spans // used includes written
+	isBroadcast   bool
 }
 
 // spans are ranges of addresses, sorted by their starts. They may overlap each other.
@@ -19,11 +20,11 @@ type spans []span
 type span struct{ start, end uintptr }
 
 func footprintOf(op *backends.Op, rank int) *footprint {
-	out, residual := op.Out, backends.Slice(op.Residual)
-	if op.Kind == backends.Broadcast && op.Peer == rank {
+	out, residual, isBroadcast := op.Out, backends.Slice(op.Residual), op.Kind == backends.Broadcast
+	if isBroadcast && op.Peer == rank {
 		out = backends.Buffer{}
 	}
-	return &footprint{written: spansOf(out, residual), used: spansOf(out, residual, op.In)}
+	return &footprint{spansOf(out, residual), spansOf(out, residual, op.In), isBroadcast}
 }
 
 func spansOf(buffers ...backends.Buffer) (s spans) {

@@ -1,4 +1,4 @@
-package processgroup
+package queue
 
 import (
 	"sync"
@@ -22,13 +22,13 @@ type brake struct {
 //
 // It returns nil if the output is partly written, or if the operation is paused already.
 // It may take 0.1 s. Until resume, the other ranks wait for this one.
-func Pause(w *Work) (resume func()) {
-	resume, _ = taskOf(w).hold()
+func (t *Task) Pause() (resume func()) {
+	resume, _ = t.hold()
 	return resume
 }
 
 // hold is Pause. It also reports whether the backend knows how far the output is written.
-func (t *task) hold() (resume func(), known bool) {
+func (t *Task) hold() (resume func(), known bool) {
 	resumed := make(chan struct{})
 	if !t.resumed.CompareAndSwap(nil, &resumed) {
 		return nil, false
@@ -36,11 +36,11 @@ func (t *task) hold() (resume func(), known bool) {
 	defer t.lock()()
 	proceed := func() {
 		t.resumed.Store(nil)
-		if close(resumed); t.inQueue {
-			t.group.startEarly()
+		if close(resumed); t.isOrdered() {
+			t.fifo.startEarly()
 		}
 	}
-	if t.over || t.group.device != nil || t.op.Out.Size() == 0 {
+	if t.over || t.queue.parent != nil || t.op.Out.Size() == 0 {
 		proceed() // there is nothing to keep from the caller
 		return func() {}, true
 	}
@@ -59,23 +59,23 @@ func (t *task) hold() (resume func(), known bool) {
 }
 
 // lock keeps t from being advanced, started early or rewound.
-func (t *task) lock() (unlock func()) {
+func (t *Task) lock() (unlock func()) {
 	t.advancing.Lock()
-	if !t.inQueue {
+	if !t.isOrdered() {
 		return t.advancing.Unlock
 	}
-	t.group.mu.Lock()
+	t.queue.mu.Lock()
 	return func() {
-		t.group.mu.Unlock()
+		t.queue.mu.Unlock()
 		t.advancing.Unlock()
 	}
 }
 
 // beginStep takes advancing. If the task is paused, it waits for about patience instead, and returns false.
-func (t *task) beginStep(patience time.Duration) bool {
+func (t *Task) beginStep(patience time.Duration) bool {
 	t.advancing.Lock()
 	resumed := t.resumed.Load()
-	if resumed == nil || t.group.leaving.Load() && t.group.comm.Err() != nil { // Close cannot wait for the handler
+	if resumed == nil || t.queue.leaving.Load() && t.queue.comm.Err() != nil { // Close cannot wait for the handler
 		return true
 	}
 	t.advancing.Unlock()

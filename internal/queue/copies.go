@@ -1,10 +1,9 @@
-package processgroup
+package queue
 
 import (
 	"bytes"
 
 	"lccl/backends"
-	"lccl/internal/digest"
 	"lccl/internal/parts"
 	"lccl/internal/scratch"
 )
@@ -13,7 +12,7 @@ import (
 type copies struct {
 	memory []byte
 	// output is the caller's, if memory stands in for that and not for the input.
-	output Buffer
+	output backends.Buffer
 }
 
 // untangle gives op a copy of an output whose elements may share memory, or else of an input that
@@ -35,7 +34,7 @@ func (c *copies) untangle(op *backends.Op, rank, size int) (err error) {
 	return err
 }
 
-func (c *copies) take(like Buffer) (b Buffer, err error) {
+func (c *copies) take(like backends.Buffer) (b backends.Buffer, err error) {
 	if c.memory, err = scratch.Take[byte](like.Size()); err != nil {
 		return b, err
 	}
@@ -43,7 +42,8 @@ func (c *copies) take(like Buffer) (b Buffer, err error) {
 }
 
 // errConflict leaves the group usable, as the ranks are still in step.
-var errConflict = invalidf("outputs share memory, but their results differ: give each output memory of its own")
+var errConflict = backends.Faultf(backends.ErrInvalid, nil,
+	"outputs share memory, but their results differ: give each output memory of its own")
 
 // deliver writes the caller's output, if the backend has written a copy. Elements that share
 // memory are right only if they were given the same value, so it reads them back to see.
@@ -66,20 +66,4 @@ func (c *copies) deliver() error {
 func (c *copies) release() {
 	scratch.Release(c.memory)
 	*c = copies{}
-}
-
-// aliasedShape marks an all-reduce on a GPU whose tensors share memory.
-const aliasedShape = 5
-
-// checkAliasOnDevice refuses outputs that share memory, as the host cannot look at their results. An
-// all-reduce in place goes through a copy there, and gives them equal values if they do so on every rank.
-func checkAliasOnDevice(op *backends.Op, rank int) error {
-	switch {
-	case !op.Out.Aliased(), op.Kind == backends.Broadcast && op.Peer == rank:
-	case op.Kind == backends.AllReduce && op.In.Equal(op.Out):
-		op.Shape = digest.Of(op.Shape, aliasedShape)
-	default:
-		return invalidf("outputs on a GPU share memory: give each output memory of its own")
-	}
-	return nil
 }

@@ -1,0 +1,103 @@
+package queue
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"lccl/backends"
+	"lccl/internal/trace"
+)
+
+// open has this process's traced queues until they are stopped. Its lock is held
+// throughout a dump, so that an older one never replaces a newer.
+var open = struct {
+	sync.Mutex
+	groups map[*Queue]*lastDump
+}{groups: map[*Queue]*lastDump{}}
+
+// lastDump is the state in which a failure last had a group dumped.
+type lastDump struct {
+	directory string
+	count     uint64
+	pending   int
+}
+
+func (q *Queue) register() {
+	open.Lock()
+	defer open.Unlock()
+	open.groups[q] = new(lastDump)
+}
+
+func (q *Queue) unregister() {
+	open.Lock()
+	defer open.Unlock()
+	delete(open.groups, q)
+}
+
+// Dump writes the recorder of each traced queue into directory.
+func Dump(directory string) error {
+	open.Lock()
+	defer open.Unlock()
+	for q := range open.groups {
+		if err := trace.Write(directory, q.dump()); err != nil {
+			return backends.Faultf(backends.ErrSystem, nil, "%v", err)
+		}
+	}
+	return nil
+}
+
+// dumpFailure dumps the other groups too, as ranks may be waiting for each other in different ones.
+func (q *Queue) dumpFailure() {
+	if q.config.TraceDirectory == "" {
+		return
+	}
+	open.Lock()
+	defer open.Unlock()
+	for other, last := range open.groups {
+		other.mu.Lock()
+		now := lastDump{q.config.TraceDirectory, other.recorder.Count(), other.pending}
+		other.mu.Unlock()
+		if other != q && now == *last { // a death fails all the groups, one after another
+			continue
+		}
+		*last = now
+		if err := trace.Write(q.config.TraceDirectory, other.dump()); err != nil {
+			slog.Error("lccl: cannot write the trace into LCCL_TRACE_DIR", "error", err)
+			return
+		}
+	}
+}
+
+func (q *Queue) dump() trace.Dump {
+	host, _ := os.Hostname() // a dump is of use without it
+	d := trace.Dump{
+		GroupID: fmt.Sprintf("%.8x", sha256.Sum256([]byte(q.config.Identity))),
+		Group:   q.config.Name, Rank: q.rank, Size: q.size, Host: host, PID: os.Getpid(),
+		Failure: failureOf(q.comm.Err()),
+	}
+	for r, global := range q.config.GlobalRanks {
+		if r != global {
+			d.GlobalRanks = q.config.GlobalRanks
+		}
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	d.Issued, d.Operations, d.WrittenNs = q.issued, q.recorder.Operations(), time.Now().UnixNano()
+	return d
+}
+
+func failureOf(err error) *trace.Failure {
+	if err == nil || errors.Is(err, backends.ErrClosed) {
+		return nil
+	}
+	if fault, ok := errors.AsType[*backends.Fault](err); ok {
+		return &trace.Failure{Class: fault.Class.Error(), Ranks: slices.Clone(fault.Ranks), Message: fault.Detail}
+	}
+	return &trace.Failure{Class: "bug", Message: err.Error()}
+}

@@ -1,0 +1,139 @@
+package queue
+
+import (
+	"errors"
+	"time"
+
+	"lccl/backends"
+)
+
+// An asynchronous message or tiny collective starts on its caller's thread, and gets a
+// goroutine only if no waiter comes for it. PyTorch often starts one and waits at once,
+// and waking a thread for nothing would cost several times the operation itself.
+const (
+	// claimTime is how long it waits for a waiter. An idle process's timers are up to a millisecond late.
+	claimTime = 200 * time.Microsecond
+	// TinyInput is the most that a tiny collective has as its input, in bytes.
+	TinyInput = 2 << 10
+)
+
+// Issue accepts an operation on the host, and returns its task, which runs in the background.
+//
+// If the call is synchronous and nothing is before the operation, it first runs here for a [Slice].
+// If that is enough there is no task, and the error is the operation's.
+func (q *Queue) Issue(op *backends.Op, terms Terms, synchronous bool) (*Task, error) {
+	from := originIn(q)
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.issue(op, terms, from, synchronous)
+}
+
+// issue is for a caller that holds mu. It does not let go of that until the task has its position.
+func (q *Queue) issue(op *backends.Op, terms Terms, from origin, synchronous bool) (*Task, error) {
+	if err := q.refuse(op, from); err != nil {
+		terms.end()
+		return nil, q.Describe(terms.Label.Name(op.Kind), 0, err)
+	}
+	at := q.order.position(from.place)
+	ordered := op.Kind.IsCollective() || terms.Exclusive != nil
+	free := !ordered || q.order.freeAt(at)
+	var t *Task
+	if synchronous && free && q.spare != nil {
+		t, q.spare = q.spare, nil
+	} else {
+		t = new(Task)
+	}
+	t.prepare(q, op, terms, from)
+	if t.fifo = &q.order; !ordered {
+		t.fifo, t.own.queue, t.origin = &t.own, q, origin{}
+	}
+	if q.pending++; op.Kind.IsCollective() {
+		q.issued++
+	} else if t.isWait {
+		q.waits[t] = awaitedMessage{op.Kind, op.Peer, op.Tag}
+	}
+	// A collective that runs at once is recorded as it starts. That is too late for
+	// a receive, whose peer another goroutine may then be writing.
+	if !synchronous || !free || !ordered {
+		q.recorder.Issue(&t.entry)
+	}
+	if synchronous && free {
+		return t.runForCaller()
+	}
+
+	t.background()
+	t.allowOverlap()
+	f := t.fifo
+	// A message always starts here, so that messages are matched in the order issued.
+	if ordered && (!free || terms.Exclusive != nil || op.Sparse != nil || op.In.Size() > TinyInput) {
+		f.insert(at, turn{task: t})
+		f.call()
+		return t, nil
+	}
+	f.begin(t)
+	f.run(0) // no one has had the task, so there are no callbacks
+	if f.current == nil || len(f.turns) > 0 {
+		f.release()
+	} else {
+		f.busy, t.unclaimed = false, time.AfterFunc(claimTime, f.serve)
+	}
+	return t, nil
+}
+
+// refuse says why an operation is not accepted, if it is not.
+func (q *Queue) refuse(op *backends.Op, from origin) error {
+	switch leaving := q.leaving.Load(); {
+	case q.refusal == nil && leaving && !from.callback: // or a busy thread could keep Close waiting for ever
+		return errDestroyed
+	case q.refusal == nil:
+		return nil
+	case op.Kind == backends.Recv && errors.Is(q.refusal, backends.ErrPeerLost) && !leaving:
+		return nil // a message that arrived before a rank was lost is still delivered
+	}
+	q.unseen.note(q.refusal)
+	return q.refusal
+}
+
+// runForCaller runs a task whose fifo is free. It returns the task only if that has not ended.
+func (t *Task) runForCaller() (*Task, error) {
+	q, f, patience := t.queue, t.fifo, min(Slice, t.timeout)
+	f.begin(t)
+	done, err := t.advanceForCaller(patience)
+	if !done {
+		q.recorder.Stall(&t.entry)
+		t.background()
+		t.startEvent.record(patience)
+		t.waiting.change(func() { t.waiting.total = patience })
+		f.release()
+		return t, nil
+	}
+	if err == nil {
+		q.recorder.End(&t.entry, nil)
+	}
+	t.retire()
+	if f.release(); !q.leaving.Load() { // or Close may still have it
+		t.over, q.spare = false, t
+	}
+	return nil, err
+}
+
+// advanceForCaller is the part of runForCaller that does not hold mu.
+func (t *Task) advanceForCaller(patience time.Duration) (done bool, err error) {
+	t.queue.mu.Unlock()
+	defer t.queue.mu.Lock()
+	if t.isWait {
+		t.advancing.Lock() // Close may look at it
+	}
+	if done, err = t.advance(patience); t.isWait {
+		t.over = done
+		t.advancing.Unlock()
+	}
+	if err != nil {
+		if err = t.conclude(err); !t.harmless {
+			err = t.queue.Told(err)
+		}
+	} else if done {
+		t.terms.end()
+	}
+	return done, err
+}

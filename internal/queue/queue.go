@@ -1,0 +1,146 @@
+package queue
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"lccl/backends"
+	"lccl/internal/fastpath"
+	"lccl/internal/recorder"
+)
+
+// Config is what a queue needs to know of its group.
+type Config struct {
+	Name string
+	// Identity is the same on all the group's ranks, and in no other group.
+	Identity    string
+	GlobalRanks []int
+	// Timeout holds the group's, as a time.Duration.
+	Timeout *atomic.Int64
+	// Traced puts the queue into the flight recorder's dumps. Its failure causes one, if there is a TraceDirectory.
+	Traced         bool
+	TraceDirectory string
+
+	// Describe returns the program's error for an operation that has failed with cause.
+	Describe func(group, op string, seq uint64, cause error) error
+	// Result returns the value of an operation that has ended in the background.
+	Result func(*backends.Op) any
+	// Died is told of ranks whose death has failed the group.
+	Died func(ranks []int)
+}
+
+// A Queue runs one communicator's operations.
+type Queue struct {
+	config     Config
+	comm       backends.Communicator
+	rank, size int
+	// parent is the host's queue, if this is a GPU's. The two fail together.
+	parent *Queue
+
+	fastPath      fastpath.Path
+	fastPathLimit int // 0 if there is no fast path
+
+	mu       sync.Mutex
+	changed  sync.Cond // pending has dropped while draining
+	order    fifo      // of the collectives on the host
+	spare    *Task     // for the next synchronous call
+	issued   uint64    // collectives accepted
+	numbered uint64    // collectives started; whoever has taken order may count its task without mu
+	pending  int       // operations accepted that have not ended
+	// waits has those of them that are receives, or waits for a signal.
+	waits     map[*Task]awaitedMessage
+	refusal   error // why no more are accepted
+	draining  bool
+	unseen    unseen
+	departure departure
+	recorder  recorder.Recorder
+	onFailure []func(error)
+	devices   []*Queue // only appended to
+	launches
+
+	leaving atomic.Bool // Depart has been called; it is set under mu
+	dumped  sync.Once
+}
+
+// New returns the queue of a communicator for host memory. It ends with [Queue.Depart].
+func New(comm backends.Communicator, config Config) *Queue { return newQueue(comm, config, nil) }
+
+func newQueue(comm backends.Communicator, config Config, parent *Queue) *Queue {
+	q := &Queue{
+		config: config, comm: comm, rank: comm.Rank(), size: comm.Size(), parent: parent,
+		waits: map[*Task]awaitedMessage{}, recorder: recorder.New(),
+	}
+	q.changed.L, q.order.queue = &q.mu, q
+	if provider, ok := comm.(fastpath.Provider); ok {
+		q.fastPath = provider.FastPath()
+		q.fastPathLimit = q.fastPath.Limit()
+	}
+	if config.Traced {
+		q.register()
+	}
+	return q
+}
+
+// root returns the queue of the host.
+func (q *Queue) root() *Queue {
+	if q.parent != nil {
+		return q.parent
+	}
+	return q
+}
+
+func (q *Queue) timeout() time.Duration { return time.Duration(q.config.Timeout.Load()) }
+
+// Describe returns the program's error for an operation of this queue. Seq is 0 if it has no number.
+func (q *Queue) Describe(op string, seq uint64, cause error) error {
+	return q.config.Describe(q.config.Name, op, seq, cause)
+}
+
+// Issued returns how many collectives have been accepted.
+func (q *Queue) Issued() uint64 {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.issued
+}
+
+// Holding runs f as if it were a pending operation, so that the communicator is not closed under it.
+func (q *Queue) Holding(f func() error) error {
+	q.mu.Lock()
+	if q.refusal != nil {
+		defer q.mu.Unlock()
+		return q.refusal
+	}
+	q.pending++
+	q.mu.Unlock()
+	defer func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.ended()
+	}()
+	return f()
+}
+
+// ended counts one operation less as pending. The caller holds mu.
+func (q *Queue) ended() {
+	if q.pending--; q.draining {
+		q.changed.Broadcast()
+	}
+	q.noteProgress()
+}
+
+// drain waits until no operation is pending.
+func (q *Queue) drain() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for q.draining = true; q.pending > 0; {
+		q.changed.Wait()
+	}
+}
+
+// Stop fails the queue, unless it has failed, and waits until nothing uses its communicator.
+func (q *Queue) Stop(cause error) {
+	_ = q.Fail(cause)
+	q.drain()
+	q.unregister()
+}

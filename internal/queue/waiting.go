@@ -1,0 +1,133 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"lccl/internal/clock"
+)
+
+// ErrPending is the outcome of a task that has not ended.
+var ErrPending = errors.New("lccl: the operation is not done yet")
+
+// Peek returns the outcome without waiting. It does not count as the program's learning of an error.
+func (f *Future) Peek() (value any, done bool, err error) {
+	if !f.known() {
+		f.task.hurry()
+		return nil, false, ErrPending
+	}
+	return f.value, true, f.err
+}
+
+// Result is Peek for a caller that hands the outcome to the program.
+func (f *Future) Result() (any, error) {
+	value, done, err := f.Peek()
+	if done && err != nil {
+		f.task.noteReported()
+	}
+	return value, err
+}
+
+// Done returns a channel that is closed when the outcome is known. Its caller counts as waiting from then on.
+func (f *Future) Done() <-chan struct{} {
+	if !f.known() {
+		f.task.waiting.watch()
+		f.task.hurry()
+	}
+	return f.done
+}
+
+// Get waits for the outcome, or else returns ctx's cause.
+func (f *Future) Get(ctx context.Context) (any, error) {
+	if !f.known() {
+		f.task.waiting.add(1)
+		defer f.task.waiting.add(-1)
+		f.task.hurry()
+		select {
+		case <-f.done:
+		case <-ctx.Done():
+		}
+	}
+	if !f.known() {
+		return nil, context.Cause(ctx)
+	}
+	return f.Result()
+}
+
+// Wait returns the task's error once it has ended, or [ErrPending] after timeout.
+func (t *Task) Wait(timeout time.Duration) error {
+	if timeout > 0 && !t.future.known() {
+		began := clock.Now()
+		t.waiting.add(1)
+		defer t.waiting.add(-1)
+		if t.help(min(timeout, Slice)); !t.future.known() {
+			timer := time.NewTimer(timeout - clock.Now().Sub(began))
+			defer timer.Stop()
+			select {
+			case <-t.future.done:
+			case <-timer.C:
+			}
+		}
+	}
+	_, err := t.future.Result()
+	return err
+}
+
+// help lets a waiter run its own task, if that is next and no one else is at it.
+// It leaves a GPU's alone, so that a program's thread makes no call to the driver.
+func (t *Task) help(patience time.Duration) {
+	if t.unclaimed != nil {
+		t.unclaimed.Stop()
+	}
+	t.queue.mu.Lock()
+	defer t.queue.mu.Unlock()
+	if f := t.fifo; t.queue.parent == nil && !f.busy && f.head() == t {
+		if callbacks := f.run(patience); callbacks != nil {
+			go callbacks() // not here: they may outlast the waiter's patience, or need a lock that it holds
+		}
+		f.release()
+	}
+}
+
+// hurry is for one who wants the outcome but will not help, so that the task does not wait for help.
+func (t *Task) hurry() {
+	if t.unclaimed != nil && t.unclaimed.Stop() {
+		go t.fifo.serve()
+	}
+}
+
+// A waitClock runs while anyone waits for a task. It is the clock of a message's timeout:
+// a receive may be posted long before its message is due, which holds up no one.
+type waitClock struct {
+	mu      sync.Mutex
+	waiters int
+	watched bool // by someone whose waits cannot be seen
+	since   clock.Instant
+	total   time.Duration // up to since
+}
+
+func (c *waitClock) add(waiters int) { c.change(func() { c.waiters += waiters }) }
+
+func (c *waitClock) watch() { c.change(func() { c.watched = true }) }
+
+// change brings total up to date, applies f, and returns total.
+func (c *waitClock) change(f func()) time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := clock.Now()
+	if c.waiters > 0 || c.watched {
+		c.total += now.Sub(c.since)
+	}
+	c.since = now
+	f()
+	return c.total
+}
+
+// state reports whether a wait is going on that is sure to see the outcome, and whether any may be.
+func (c *waitClock) state() (sure, maybe bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.waiters > 0, c.waiters > 0 || c.watched
+}

@@ -1,0 +1,192 @@
+package recorder
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"lccl/backends"
+	"lccl/internal/clock"
+	"lccl/internal/trace"
+)
+
+// A Label names an operation that goes by another name than that of its kind.
+type Label uint8
+
+// The labels. Zero is none.
+const (
+	Split Label = iota + 1
+	CreateWindow
+	Permute
+)
+
+// Name returns that of an operation with this label.
+func (l Label) Name(kind backends.Kind) string {
+	if l == 0 {
+		return kind.String()
+	}
+	return [...]string{Split: "split", CreateWindow: "create_window", Permute: "permute"}[l]
+}
+
+// A Recorder is one ring.
+type Recorder struct {
+	clock *clock.Ticker
+	ring  *[trace.Capacity]record // nil until the first operation
+	count uint64
+}
+
+// An Entry is an unfinished operation, as the recorder knows it.
+type Entry struct {
+	Op    *backends.Op
+	Label Label
+	// Issued is set by the recorder.
+	Issued clock.Tick
+
+	started clock.Tick
+	ticket  uint64
+}
+
+type record struct {
+	issued, started, ended clock.Tick
+	seq                    uint64
+	inBytes, outBytes, tag int
+	peer, laggard          int32
+	kind                   backends.Kind
+	dtype                  backends.DType
+	reduce                 backends.ReduceOp
+	label                  Label
+	failed                 bool
+}
+
+// New returns an empty recorder.
+func New() Recorder { return Recorder{clock: clock.Fastest()} }
+
+// Now reads the recorder's clock.
+func (r *Recorder) Now() clock.Tick { return r.clock.Now() }
+
+// Count returns how many records have been made.
+func (r *Recorder) Count() uint64 { return r.count }
+
+func (r *Recorder) next() *record {
+	if r.ring == nil {
+		r.ring = new([trace.Capacity]record)
+	}
+	r.count++
+	return &r.ring[(r.count-1)%trace.Capacity]
+}
+
+// Instant records an all-reduce that took too little time to be worth a second look at the clock.
+func (r *Recorder) Instant(at clock.Tick, seq uint64, size int, dtype backends.DType, op backends.ReduceOp) {
+	to := r.next()
+	*to = record{}
+	to.issued, to.started, to.ended, to.seq = at, at, at, seq
+	to.inBytes, to.outBytes = size, size
+	to.kind, to.dtype, to.reduce = backends.AllReduce, dtype, op
+}
+
+// Issue records an operation that has to wait for its start.
+func (r *Recorder) Issue(e *Entry) {
+	e.Issued = r.Now()
+	r.add(e)
+}
+
+// Start records an operation's start and number, and its issue too if that is not recorded.
+func (r *Recorder) Start(e *Entry) {
+	if e.started = r.Now(); e.Issued == 0 {
+		e.Issued = e.started
+		r.add(e)
+	} else {
+		to := r.of(e)
+		to.started, to.seq = e.started, e.Op.Seq
+	}
+}
+
+// Unstart takes back Start.
+func (r *Recorder) Unstart(e *Entry) {
+	to := r.of(e)
+	e.started, to.started, to.seq = 0, 0, 0
+}
+
+// Stall records whom an operation is waiting for.
+func (r *Recorder) Stall(e *Entry) { r.of(e).laggard = int32(e.Op.Laggard) }
+
+// End records an operation's end.
+func (r *Recorder) End(e *Entry, err error) {
+	if e.Issued == 0 { // it has failed while starting
+		r.Start(e)
+	}
+	to := r.of(e)
+	to.ended, to.failed = r.Now(), err != nil
+	to.peer, to.laggard = int32(e.Op.Peer), int32(e.Op.Laggard)
+}
+
+func (r *Recorder) add(e *Entry) *record {
+	e.ticket = r.count
+	op, to := e.Op, r.next()
+	to.issued, to.started, to.ended, to.seq = e.Issued, e.started, 0, op.Seq
+	to.inBytes, to.outBytes, to.tag = op.In.Size(), op.Out.Size(), op.Tag
+	to.peer, to.laggard = int32(op.Peer), 0
+	to.kind, to.dtype, to.reduce = op.Kind, op.DType, op.Reduce
+	to.label, to.failed = e.Label, false
+	return to
+}
+
+// of returns e's record. One that has outlasted the whole ring is of all the more interest, so it is added again.
+func (r *Recorder) of(e *Entry) *record {
+	if r.count-e.ticket > trace.Capacity {
+		return r.add(e)
+	}
+	return &r.ring[e.ticket%trace.Capacity]
+}
+
+// Operations returns what is recorded, the latest first.
+func (r *Recorder) Operations() []trace.Operation {
+	operations, calendar := make([]trace.Operation, min(r.count, trace.Capacity)), r.clock.Calendar()
+	for i := range operations {
+		operations[i] = r.ring[(r.count-1-uint64(i))%trace.Capacity].operation(calendar)
+	}
+	slices.SortStableFunc(operations, func(a, b trace.Operation) int { return cmp.Compare(b.IssuedNs, a.IssuedNs) })
+	return operations
+}
+
+func (r *record) operation(calendar func(clock.Tick) time.Time) trace.Operation {
+	unixNano := func(at clock.Tick) int64 {
+		if at == 0 {
+			return 0
+		}
+		return calendar(at).UnixNano()
+	}
+	o := trace.Operation{
+		Seq: r.seq, Name: r.label.Name(r.kind), Tag: r.tag,
+		IssuedNs: unixNano(r.issued), StartedNs: unixNano(r.started), EndedNs: unixNano(r.ended),
+	}
+	switch {
+	case r.failed:
+		o.State = trace.Failed
+	case r.ended != 0:
+		o.State = trace.Done
+	case r.started != 0:
+		o.State = trace.Running
+	default:
+		o.State = trace.Queued
+	}
+	traits := r.kind.Traits()
+	if r.laggard != 0 {
+		o.WaitedFor = new(int(r.laggard - 1))
+	} else if traits.HasPeer && !traits.Collective && o.State != trace.Done && r.peer != backends.AnySource {
+		o.WaitedFor = new(int(r.peer))
+	}
+	if r.label != 0 && r.label != Permute {
+		return o
+	}
+	if r.dtype != 0 {
+		o.DType, o.Inputs, o.Outputs = r.dtype.String(), r.inBytes/r.dtype.Size(), r.outBytes/r.dtype.Size()
+	}
+	if r.reduce != 0 {
+		o.Reduce = r.reduce.String()
+	}
+	if traits.HasPeer && r.kind != backends.WaitSignal {
+		o.Peer = new(int(r.peer))
+	}
+	return o
+}
