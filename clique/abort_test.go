@@ -170,7 +170,7 @@ func (s *scene) play(ctx context.Context, id int) (err error) {
 		note(l.Key(), nil, gatherIDs(l))
 	}
 	for _, l := range locks {
-		if s.closing[l.Key()] || l.Key().Tag() != "" {
+		if s.closing[l.Key()] || l.Key().tag != "" {
 			err = errors.Join(err, l.Close())
 		}
 		l.Release()

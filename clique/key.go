@@ -62,9 +62,6 @@ func NewKey(tag string, members ...Member) (Key, error) {
 	return Key{tag: tag, members: string(packed)}, nil
 }
 
-// Tag returns the tag given to [NewKey].
-func (k Key) Tag() string { return k.tag }
-
 // Members returns the members, in rank order.
 func (k Key) Members() []Member {
 	members := make([]Member, k.size())

@@ -20,7 +20,7 @@ func TestKey(t *testing.T) {
 	members := []Member{{4, 1 << 63}, {0, 9}, {1 << 40, 9}}
 	key := mustKey(t, "dp", members...)
 	assert.Equal(t, members, key.Members())
-	assert.Equal(t, "dp", key.Tag())
+	assert.Equal(t, "dp", key.tag)
 	assert.Equal(t, `"dp"[4 0 1099511627776]`, key.String())
 	assert.True(t, key == mustKey(t, "dp", members...))
 

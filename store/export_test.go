@@ -12,3 +12,5 @@ var (
 	StartTorchStore = startTorchStore
 	TorchrunEnv     = torchrunEnv
 )
+
+func WithPrefix(prefix string, s Store) Store { return prefixed{prefix, s} }

@@ -2,9 +2,7 @@ package store
 
 import "context"
 
-// WithPrefix returns a view of s that puts prefix, as it is, before every key.
-func WithPrefix(prefix string, s Store) Store { return prefixed{prefix, s} }
-
+// A prefixed is a view of a store that puts prefix, as it is, before every key.
 type prefixed struct {
 	prefix string
 	store  Store

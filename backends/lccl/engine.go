@@ -3,8 +3,6 @@ package lccl
 import (
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
-	"fmt"
 	"slices"
 	"sync"
 
@@ -14,7 +12,6 @@ import (
 	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/tuning"
 	"lccl/internal/rendezvous"
-	"lccl/store"
 )
 
 // New returns an instance of the engine.
@@ -52,12 +49,9 @@ func (e *engine) NewCommunicators(
 		seen[r.Rank] = true
 	}
 	return e.together(ctx, len(ranks), func(ctx context.Context, i int) (*communicator, error) {
-		rank, config := ranks[i].Rank, ranks[i].Config
-		if config.Store != nil {
-			config.Store = store.WithPrefix(fmt.Sprintf("engine/%.12x/", sha256.Sum256(clique.ID)), config.Store)
-		}
+		rank := ranks[i].Rank
 		caller := rendezvous.Caller{Rank: rank, Size: len(clique.Incarnations), Incarnation: clique.Incarnations[rank], ID: clique.ID}
-		return e.meet(ctx, clique, caller, config)
+		return e.meet(ctx, clique, caller, ranks[i].Config)
 	})
 }
 

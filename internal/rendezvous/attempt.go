@@ -17,6 +17,7 @@ import (
 // An attempt is one rank's view of the attempt that it is in.
 type attempt struct {
 	store      store.Store
+	prefix     string
 	rank, size int
 	number     int64
 	round      int // 0 or 1
@@ -28,10 +29,10 @@ type attempt struct {
 var errClosed = errors.New("the attempt is closed")
 
 // latestKey has the number of the latest attempt, so that a rank need not go through all before it.
-const latestKey = "meet/latest"
+func (a *attempt) latestKey() string { return a.prefix + "meet/latest" }
 
 func (a *attempt) key(kind string, n int) string {
-	return fmt.Sprintf("meet/%d/%s/%d", a.number, kind, n)
+	return fmt.Sprintf("%smeet/%d/%s/%d", a.prefix, a.number, kind, n)
 }
 func (a *attempt) seatKey(rank int) string    { return a.key("seat", rank) }
 func (a *attempt) resultKey(round int) string { return a.key("result", round) }
@@ -47,7 +48,7 @@ func (a *attempt) reportKey(rank int) string {
 // rank 0, so that their ranks and ours can say why they do not meet.
 func (a *attempt) sizeKey() string {
 	if a.number == 0 {
-		return "meet/leader"
+		return a.prefix + "meet/leader"
 	}
 	return a.key("size", 0)
 }
@@ -102,11 +103,11 @@ func (a *attempt) advance(ctx context.Context) error {
 			return err
 		}
 	}
-	latest, err := a.store.Add(ctx, latestKey, 0)
+	latest, err := a.store.Add(ctx, a.latestKey(), 0)
 	if a.number = max(a.number+1, latest); err != nil || a.number == latest {
 		return err
 	}
-	return a.store.Set(ctx, latestKey, strconv.AppendInt(nil, a.number, 10))
+	return a.store.Set(ctx, a.latestKey(), strconv.AppendInt(nil, a.number, 10))
 }
 
 // interject writes a round's result, unless there is one, which a slow rank may have yet to read.

@@ -65,6 +65,9 @@ func Meet[H, R any](ctx context.Context, s store.Store, c Caller, x Exchange[H, 
 		s = own
 	}
 	a := &attempt{store: s, rank: c.Rank, size: c.Size}
+	if c.ID != nil { // cliques that have their ids may share a store
+		a.prefix = fmt.Sprintf("%.12x/", sha256.Sum256(c.ID))
+	}
 	err = a.run(ctx, func() (err error) {
 		var first message
 		if first, clique, err = x.greet(ctx, a, c); err == nil {
