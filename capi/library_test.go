@@ -21,7 +21,7 @@ import (
 var scenarios = map[string]int{
 	"shorthands": 3, "requests": 3, "sparse_rows": 3, "pending_work": 3, "collectives_in_callbacks": 3, "splitting": 3,
 	"bad_handles": 1, "bad_arguments": 2, "larger_structs": 2,
-	"bad_compression": 1, "request_without_compression": 2,
+	"compression": 2, "bad_compression": 1, "request_without_compression": 2,
 	"mismatch": 3, "timeout": 3, "abort_and_destroy": 3, "death": 3, "interruption": 3, "shrinking": 3,
 	"ranks_as_threads": 1, "forked_child": 2, "exit_without_destroy": 3, "denormals": 3, "dangling_empty_arrays": 1,
 	"forking_before_the_first_call": 1, "signals_by_sigwait": 2, "masks_and_limits_stay": 1,

@@ -1,4 +1,5 @@
 /* The compressed all-reduce. */
+#include <math.h>
 #include <sys/mman.h>
 
 #include "check.h"
@@ -7,6 +8,25 @@
 #define SUM_OF(data, ...) \
   REQUEST(.kind = LCCL_ALL_REDUCE, .op = LCCL_SUM, OUTPUTS(FLOATS(data, LENGTH(data))), __VA_ARGS__)
 #define INT8 .compression = LCCL_COMPRESS_INT8
+
+/* Each rank is a host. Beside 126, a step is 1, so a quarter is lost unless it is fed back. */
+void compression(void) {
+  CHECK(setenv("LCCL_TRANSPORT", "tcp", 1) == 0 && setenv("LCCL_SOCKET_IFNAME", "lo", 1) == 0);
+  lccl_group group = join(NULL);
+  float residual[2] = {0}, arrived = 0;
+  for (int step = 0; step < 4; step++) {
+    float alone[] = {126, 0.25f, -INFINITY, NAN}, fed[] = {126, 0.25f};
+    OK(lccl_run(group, SUM_OF(alone, INT8), NULL));
+    CHECK(alone[0] == 252 && alone[1] == 0 && alone[2] == -INFINITY && isnan(alone[3]));
+    lccl_work work;
+    OK(lccl_start(group, SUM_OF(fed, INT8, .residual = residual, .residual_count = 2), &work));
+    finish(work);
+    arrived += fed[1];
+  }
+  CHECK(arrived > 1.999f && arrived < 2.001f);
+  FAILS(lccl_run(group, SUM_OF(residual, .compression = my_rank()), NULL), LCCL_ERROR_MISMATCH,
+        "int8");
+}
 
 void bad_compression(void) {
   lccl_group group = join(NULL);
