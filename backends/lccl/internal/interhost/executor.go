@@ -2,6 +2,7 @@ package interhost
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -135,9 +136,14 @@ func (e *Executor) advance(o *operation, patience time.Duration) (done bool, err
 	if err != nil {
 		e.failed.Store(true)
 		e.Endpoint.Cancel()
+		// A rank that overlaps shows its mismatch before it has finished what came before, which must not fail for it.
+		if errors.Is(err, backends.ErrMismatch) && e.Health.IsWell() {
+			e.Progress.AwaitOthers()
+		}
 		return true, e.Health.Fail(err)
 	}
 	if done {
+		e.Progress.NoteFinished(o.op.Seq)
 		e.mu.Lock()
 		e.active--
 		e.mu.Unlock()

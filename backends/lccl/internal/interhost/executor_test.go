@@ -2,7 +2,6 @@ package interhost
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -28,15 +27,23 @@ func onSim(t *testing.T, network *sim.Network, size int, body func(e *Executor))
 	table, placement := tuning.Default, topology.Apart(size)
 	table.Small, table.Segment, table.MinChunk, table.Staging, table.Inbox, table.Radix = 128, 256, 32, 2048, 1024, 4
 	var running sync.WaitGroup
+	progress := make([]*membership.Progress, size)
+	for rank := range progress {
+		progress[rank] = membership.NewProgress(rank, size, func(_ context.Context, peer int) ([]byte, error) { return progress[peer].Status(), nil })
+	}
 	for rank := range size {
 		bus, err := shm.Solo(table.Geometry(1))
 		require.NoError(t, err)
 		health := membership.NewHealth(placement, rank, bus)
-		health.Announce, health.Stop = func([]byte) {}, func(error) {}
+		health.Announce, health.Stop = func([]byte) {}, func(cause error) { // the news takes no time
+			for peer := range size {
+				network.Fail(peer, cause)
+			}
+		}
 		e := New(Config{
 			Rank: rank, Placement: placement, Tuning: &table, Health: health, Endpoint: network.Endpoint(rank),
 			Host:     intrahost.New(intrahost.Config{Bus: bus, Health: health, Tuning: &table, Placement: placement, Rank: rank}),
-			Progress: membership.NewProgress(rank, size, func(context.Context, int) ([]byte, error) { return nil, errors.ErrUnsupported }),
+			Progress: progress[rank],
 		})
 		e.SetRoundTrip(network.MaxDelay / 1000)
 		running.Go(func() {
@@ -162,12 +169,15 @@ func TestQueuedCollectivesShareTheirRoundTrips(t *testing.T) {
 
 func TestAMismatchSparesTheCollectivesBeforeIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		network := sim.New(2, sim.Options{MaxDelay: time.Second, BytesPerSecond: 1 << 12, Window: 1 << 20})
+		network := sim.New(2, sim.Options{MaxDelay: 100 * time.Millisecond, BytesPerSecond: 1 << 12, Window: 1 << 20})
 		onSim(t, network, 2, func(e *Executor) {
-			first, second := slices.Repeat([]float32{1}, 1000), slices.Repeat([]float32{1}, 1000+e.Rank)
-			good, bad := begin(e, sumOf(1, first)), begin(e, sumOf(2, second))
+			// The root has finished its broadcast, and seen the mismatch, long before the data have arrived.
+			first, second := slices.Repeat([]float32{float32(7 + e.Rank)}, 1000), slices.Repeat([]float32{1}, 1000+e.Rank)
+			broadcast := sumOf(1, first)
+			broadcast.Kind, broadcast.Reduce = backends.Broadcast, 0
+			good, bad := begin(e, broadcast), begin(e, sumOf(2, second))
 			assert.NoError(t, finish(good))
-			assert.Equal(t, slices.Repeat([]float32{2}, 1000), first)
+			assert.Equal(t, slices.Repeat([]float32{7}, 1000), first)
 			assert.ErrorIs(t, finish(bad), backends.ErrMismatch)
 			assert.Equal(t, slices.Repeat([]float32{1}, len(second)), second)
 		})

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"lccl/backends/lccl/internal/fingerprint"
+	"lccl/internal/poll"
 	"lccl/internal/ranks"
 )
 
@@ -24,6 +25,8 @@ type position struct {
 	Last string
 	// WaitingFor is empty unless it is stalled in that collective.
 	WaitingFor []int
+	// Finished is the number of the latest collective that it has finished.
+	Finished uint64
 
 	// Last is worked out from this only if someone asks.
 	terms fingerprint.Fingerprint
@@ -55,8 +58,9 @@ const maxAsked = 64
 type Progress struct {
 	rank, size int
 	// call returns another rank's Status.
-	call    func(ctx context.Context, rank int) ([]byte, error)
-	current atomic.Pointer[position]
+	call     func(ctx context.Context, rank int) ([]byte, error)
+	current  atomic.Pointer[position]
+	finished atomic.Uint64
 }
 
 // NewProgress returns the Progress of rank among size, which asks another through call.
@@ -71,9 +75,43 @@ func (r *Progress) Note(seq uint64, terms fingerprint.Fingerprint, waitingFor []
 	r.current.Store(&position{Seq: seq, WaitingFor: waitingFor, terms: terms})
 }
 
+// NoteFinished records that this rank has finished collective seq, unless that is 0.
+func (r *Progress) NoteFinished(seq uint64) { r.finished.Store(max(seq, r.finished.Load())) }
+
+// catchUpTime bounds AwaitOthers. What a rank has handed to its sockets arrives sooner on any usable network.
+const catchUpTime = 2 * time.Second
+
+// AwaitOthers gives the other ranks, if they are few enough to ask, time to finish the collectives that this one has.
+// Their last bytes may still be on the way, and the news of a later failure would overtake them.
+func (r *Progress) AwaitOthers() {
+	finished := r.finished.Load()
+	if finished == 0 || r.size > maxAsked {
+		return
+	}
+	var behind []int
+	for rank := range r.size {
+		if rank != r.rank {
+			behind = append(behind, rank)
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), catchUpTime)
+	defer cancel()
+	_ = poll.Until(ctx, func() (bool, error) { // the failure is due either way
+		asked := behind
+		behind = nil
+		for i, answer := range r.ask(asked) {
+			if answer != nil && answer.Finished < finished {
+				behind = append(behind, asked[i])
+			}
+		}
+		return behind == nil, nil
+	})
+}
+
 // Status returns the answer to another rank's question.
 func (r *Progress) Status() []byte {
 	p := *r.current.Load()
+	p.Finished = r.finished.Load()
 	if p.WaitingFor = p.WaitingFor[:min(len(p.WaitingFor), maxAsked)]; p.Seq != 0 {
 		p.Last = p.terms.Name(p.Seq)
 	}
