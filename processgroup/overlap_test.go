@@ -1,6 +1,7 @@
 package processgroup
 
 import (
+	"fmt"
 	"slices"
 	"testing"
 	"time"
@@ -138,6 +139,39 @@ func TestTheFirstCollectiveOfACallbackRewinds(t *testing.T) {
 	startAll(t, w[0], sums(1)...)
 	assert.Equal(t, []int{0, 0}, holdsOf(w[0]), "nothing starts past a place any more")
 	startAll(t, w[1], sums(3)...)
+}
+
+func TestACallbacksCollectiveThatMeetsTheProgramsIsAMismatchAcrossHosts(t *testing.T) {
+	for _, inCallback := range []int{0, 3} {
+		onTwoHosts(t).each(func(g *Group) {
+			first, sum := start(t, g, Barrier()), []int64{1}
+			assert.NoError(t, first.Synchronize())
+			var err error
+			if issue := func(Result, error) { err = g.Do(t.Context(), AllReduce(Slice(sum), Sum)) }; g.Rank() == inCallback {
+				first.Future().OnDone(issue)
+			} else {
+				issue(Result{}, nil)
+			}
+			assert.ErrorIs(t, err, backends.ErrMismatch)
+			assert.ErrorContains(t, err, fmt.Sprintf("rank %d has issued collective #2 from a callback", inCallback))
+			assert.Equal(t, []int64{1}, sum)
+		})
+	}
+}
+
+func TestARankThatIsLateForTheRewindIsWaitedFor(t *testing.T) {
+	onTwoHosts(t).each(func(g *Group) {
+		delay := func(rank int) {
+			if g.Rank() == rank {
+				time.Sleep(5 * brief)
+			}
+		}
+		delay(1) // so that the others listen
+		first := start(t, g, Barrier())
+		delay(2) // and then tell
+		first.Future().OnDone(func(Result, error) { assertUsable(t, g) })
+		assertUsable(t, g)
+	})
 }
 
 func TestAFailureEndsAllThatAreUnderWayInOrder(t *testing.T) {

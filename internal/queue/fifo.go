@@ -15,9 +15,10 @@ type fifo struct {
 	queue   *Queue
 	busy    bool  // someone is running a task
 	called  bool  // a goroutine is on its way to serve
-	rewound bool  // a callback has issued a collective, so nothing starts past a place
 	current *Task // the oldest, from when it is first run until it has finished
 	turns   []turn
+	// rewoundAt is the number of the first collective from a callback. Once it is set, nothing starts past a place.
+	rewoundAt uint64
 
 	// watchdog runs while the fifo stands still behind the place blocker.
 	watchdog *time.Timer

@@ -50,7 +50,7 @@ func (f *fifo) startEarly() {
 	behindPlace, underWay := false, 1 // current, or the next to be that
 	for i, turn := range f.turns {
 		if turn.isPlace() {
-			if behindPlace = true; f.rewound {
+			if behindPlace = true; f.rewoundAt != 0 {
 				return
 			}
 			continue
@@ -114,12 +114,11 @@ func (t *Task) unstart() {
 //
 // A marked one counts too. It may have a place on some ranks only, if its callback runs inside another there.
 func (f *fifo) mustRewindFor(t *Task) bool {
-	return !f.rewound && (t.origin.place != nil || t.origin.marked)
+	return f.rewoundAt == 0 && (t.origin.place != nil || t.origin.marked)
 }
 
 // rewind is called as that collective becomes the oldest, so all that is under way is behind it, and held.
 func (f *fifo) rewind() {
-	f.rewound = true
 	if overlapper, ok := f.queue.comm.(backends.Overlapper); ok {
 		overlapper.Rewind()
 	}
@@ -129,4 +128,5 @@ func (f *fifo) rewind() {
 			turn.task.unstart()
 		}
 	}
+	f.rewoundAt = f.queue.numbered + 1
 }

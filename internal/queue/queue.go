@@ -58,6 +58,7 @@ type Queue struct {
 	onFailure []func(error)
 	devices   []*Queue // only appended to
 	launches
+	rewindCheck rewindCheck
 
 	leaving atomic.Bool // Depart has been called; it is set under mu
 	dumped  sync.Once

@@ -142,6 +142,9 @@ func (t *Task) step(patience time.Duration) (done bool, err error) {
 	if t.hopeless != nil {
 		t.queue.comm.Abort(t.hopeless)
 	}
+	if t.isOrdered() && t.timeout-left >= rewindPatience {
+		t.checkRewind()
+	}
 	t.enforce(left)
 	if t.queue.root().leaving.Load() {
 		t.reviewAtClose()
