@@ -128,6 +128,34 @@ func TestCompressionKeepsItsBoundAndItsBits(t *testing.T) {
 	})
 }
 
+func TestFeedbackKeepsTheErrorOfManyStepsToThatOfOne(t *testing.T) {
+	const count, steps = 3000, 40
+	overHosts(t, func(t *testing.T, w world, hosts []int) {
+		rows := unevenFloats(len(w), count)
+		for _, op := range []ReduceOp{Sum, Avg} {
+			want, bound := sumAndBound(rows, hosts, op)
+			worstAfterAll := func(residuals [][]float32) (worst float64) {
+				lost := make([]float64, count)
+				for range steps {
+					for i, v := range w.reduceInt8(t, rows, residuals, op) {
+						lost[i] += want[i] - float64(v)
+					}
+				}
+				for i := range lost {
+					worst = max(worst, math.Abs(lost[i])/bound[i])
+				}
+				return worst
+			}
+			residuals := make([][]float32, len(w))
+			for rank := range residuals {
+				residuals[rank] = make([]float32, count)
+			}
+			assert.Greater(t, worstAfterAll(nil), steps/4.0)
+			assert.Less(t, worstAfterAll(residuals), 1.05, "a residual makes a block's scale a little larger")
+		}
+	})
+}
+
 func TestRanksThatDifferInCompressionAreAMismatch(t *testing.T) {
 	overBoth(t, func(t *testing.T, newWorld func(size int) world) {
 		newWorld(2).each(func(g *Group) {

@@ -146,16 +146,16 @@ func (p *Plan) acrossHosts(placement *topology.Placement) Step {
 	case p.Op == backends.PremulSum:
 		step.Op = backends.Sum
 	case p.Op == backends.Avg && placement.Fewest*len(placement.Hosts) != placement.Size():
-		step.Op, step.Weights = backends.PremulSum, hostWeights(placement, 1)
+		step.Op, step.Weights = backends.PremulSum, hostWeights(placement, placement.Size())
 	}
 	return step
 }
 
-// hostWeights returns each host's share of total, by its number of ranks.
-func hostWeights(placement *topology.Placement, total int) []float64 {
+// hostWeights returns each host's number of ranks, divided by unit.
+func hostWeights(placement *topology.Placement, unit int) []float64 {
 	weights := make([]float64, len(placement.Hosts))
 	for h, ranks := range placement.Hosts {
-		weights[h] = float64(total*len(ranks)) / float64(placement.Size())
+		weights[h] = float64(len(ranks)) / float64(unit)
 	}
 	return weights
 }

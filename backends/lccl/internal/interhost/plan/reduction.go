@@ -126,16 +126,16 @@ func (g *segments) compressed(s *builder, results, partials, ins []Range) {
 
 	if g.oneStep {
 		for i, owner := range owners {
-			s.add(Step{Action: Dequantize, DType: g.DType, From: sources[i], To: Span{results[owner]}, Weights: g.meanWeights(1)})
+			s.add(Step{Action: Dequantize, DType: g.DType, From: sources[i], To: Span{results[owner]}, Weights: g.meanWeights(g.placement.Size())})
 		}
 		g.secondStep(s, encoded)
 		return
 	}
-	// A mean is divided only at the end, so that what is lost here is on the scale of one host's partial.
-	hosts := len(g.placement.Hosts)
+	// What is lost here joins the residual of the owner's own partial, so it must be on that scale: in a
+	// mean, the owner's host has the weight 1 here, and its true weight only at the end.
 	for i, owner := range owners {
 		sum := Span{s.take(Inbox, g.DType.Count(ins[owner].Size)*backends.Float32.Size())}
-		s.add(Step{Action: Dequantize, DType: backends.Float32, From: sources[i], To: sum, Weights: g.meanWeights(hosts)})
+		s.add(Step{Action: Dequantize, DType: backends.Float32, From: sources[i], To: sum, Weights: g.meanWeights(len(g.placement.Hosts[g.home]))})
 		s.add(Step{Action: Quantize, DType: backends.Float32, From: sum, To: Span{encoded[owner]}})
 		if g.Feedback {
 			s.add(Step{Action: Remember, DType: backends.Float32, From: sum, To: Span{encoded[owner]}, Residual: g.residualOf(ins[owner])})
@@ -145,18 +145,18 @@ func (g *segments) compressed(s *builder, results, partials, ins []Range) {
 	for _, owner := range mine {
 		step := Step{Action: Dequantize, DType: g.DType, From: Span{encoded[owner]}, To: Span{results[owner]}}
 		if g.Op == backends.Avg {
-			step.Weights = []float64{1 / float64(hosts)}
+			step.Weights = []float64{g.meanWeights(g.placement.Size())[g.placement.Host[owner]]}
 		}
 		s.add(step)
 	}
 }
 
-// meanWeights returns the weights of the hosts' own means, which add up to total, or nil in a sum.
-func (g *segments) meanWeights(total int) []float64 {
+// meanWeights returns the weights of the hosts' own means, in which that many ranks weigh 1, or nil in a sum.
+func (g *segments) meanWeights(ranks int) []float64 {
 	if g.Op != backends.Avg {
 		return nil
 	}
-	return hostWeights(g.placement, total)
+	return hostWeights(g.placement, ranks)
 }
 
 // residualOf returns the part of the residual that belongs to a part of the input, if there is one.
