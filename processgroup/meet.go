@@ -133,7 +133,8 @@ func (r roster) child(name string, oldRanks []int) roster {
 }
 
 func (g *Group) adopt(comm backends.Communicator, r roster) {
-	g.comm, g.roster, g.subgroups.made = comm, r, map[string]int{}
+	g.comm, g.roster = comm, r
+	g.subgroups.made, g.subgroups.tried = map[string]int{}, map[string]int{}
 	g.roster.unwatch = incarnation.Watch(func(dead ...backends.Incarnation) {
 		if loss := incarnation.Loss(r.processes, dead); loss != nil {
 			comm.Abort(loss)

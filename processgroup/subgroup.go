@@ -3,8 +3,10 @@ package processgroup
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -23,8 +25,8 @@ type subgrouper interface {
 
 // subgroups is what a group keeps for [Group.Subgroup].
 type subgroups struct {
-	// made counts them by name and members, so that one which is made again is another. Group.mu guards it.
-	made map[string]int
+	// These count them by name and members, so that one which is made again is another. Group.mu guards them.
+	made, tried map[string]int
 	// sending is held for reading by those that use the group's communicator, which must not be closed meanwhile.
 	sending sync.RWMutex
 }
@@ -62,12 +64,30 @@ func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int
 	key := fmt.Sprintf("%q %v", child.name, members)
 	g.mu.Lock()
 	name := fmt.Sprintf("%q %d", child.name, g.subgroups.made[key])
+	g.subgroups.tried[key]++
+	failureKey := "failure/" + digestOf(fmt.Append(nil, key, g.subgroups.tried[key]))
 	g.mu.Unlock()
 
-	watched, stop := g.watchMembers(ctx, s, child.name, members)
-	comm, err := parent.LocalSubgroup(watched, name, members, child.getenv)
-	if mismatch := stop(); err != nil {
-		return cmp.Or(mismatch, err)
+	var notes store.Store
+	if s != nil {
+		notes = store.ForMeeting("lccl/"+g.roster.name+"/", s)
+	}
+	waiting, stop := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	var news error
+	watcher.Go(func() {
+		if news = g.watchNotes(waiting, notes, failureKey, child.name, members); news != nil {
+			stop()
+		}
+	})
+	comm, err := parent.LocalSubgroup(waiting, name, members, child.getenv)
+	stop()
+	watcher.Wait()
+	if err != nil {
+		if notes != nil && (errors.Is(err, backends.ErrSystem) || errors.Is(err, backends.ErrInvalid)) {
+			_ = notes.Set(ctx, failureKey, fmt.Appendf(nil, "%d %.300s", child.rank, err)) // the cause matters more
+		}
+		return cmp.Or(news, err)
 	}
 	switch {
 	case comm != nil:
@@ -89,40 +109,34 @@ func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int
 	return nil
 }
 
-// watchMembers returns a context that ends if s shows a rank of g waiting for other members under
-// the same name, and a stop that then returns the mismatch. Such ranks would otherwise never
-// hear of each other. It leaves s alone unless the wait is long.
-func (g *Group) watchMembers(ctx context.Context, s store.Store, name string, members []int) (_ context.Context, stop func() error) {
-	const lookEvery = time.Second
-	ctx, cancel := context.WithCancelCause(ctx)
-	var watcher sync.WaitGroup
-	var mismatch error
-	look := func() error {
+// watchNotes is for a rank that waits for the members of its host. If that takes long, it looks in the
+// store for what they could not otherwise tell it: that one has failed before it could be reached, or
+// that a rank is waiting for other members under the same name. It returns nil if ctx ends first.
+func (g *Group) watchNotes(ctx context.Context, notes store.Store, failureKey, name string, members []int) error {
+	const lookEvery = 500 * time.Millisecond
+	list := fmt.Sprintf(" names %v", members)
+	key, own := "members/"+name, fmt.Appendf(nil, "rank %d%s", g.rank, list)
+	for first := true; notes != nil; first = false {
 		select {
 		case <-ctx.Done():
+			return nil
 		case <-time.After(lookEvery):
 		}
-		return ctx.Err()
-	}
-	watcher.Go(func() {
-		if s == nil || look() != nil {
-			return
-		}
-		view, list := store.ForMeeting("lccl/"+g.roster.name+"/members/", s), fmt.Sprintf(" names %v", members)
-		own := fmt.Appendf(nil, "rank %d%s", g.rank, list)
-		for err := view.Set(ctx, name, own); err == nil && look() == nil; {
-			var last []byte
-			if last, err = view.Get(ctx, name); err == nil && !strings.HasSuffix(string(last), list) {
-				_ = view.Set(ctx, name, own) // for the other to see in turn
-				mismatch = backends.Faultf(backends.ErrMismatch, nil, "ranks of group %s name different members for the group "+
-					"(%.100s, but %.100s): every rank must make the same groups in the same order", g.name, own, last)
-				cancel(mismatch)
+		// A store that fails has no news, and the members do not need it.
+		if failed, _ := notes.Check(ctx, failureKey); failed {
+			note, _ := notes.Get(ctx, failureKey)
+			number, cause, _ := strings.Cut(string(note), " ")
+			if rank, err := strconv.Atoi(number); err == nil && rank >= 0 && rank < len(members) {
+				return backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot start: %s", rank, cause)
 			}
 		}
-	})
-	return ctx, func() error {
-		cancel(nil)
-		watcher.Wait()
-		return mismatch
+		if first {
+			_ = notes.Set(ctx, key, own)
+		} else if last, err := notes.Get(ctx, key); err == nil && !strings.HasSuffix(string(last), list) {
+			_ = notes.Set(ctx, key, own) // for the other to see in turn
+			return backends.Faultf(backends.ErrMismatch, nil, "ranks of group %s name different members for the group "+
+				"(%.100s, but %.100s): every rank must make the same groups in the same order", g.name, own, last)
+		}
 	}
+	return nil
 }

@@ -85,3 +85,16 @@ func TestSubgroupsOfOneNameWithDifferentMembers(t *testing.T) {
 	})
 	w.assertUsable(t)
 }
+
+func TestNoOneWaitsForAMemberThatCannotStart(t *testing.T) {
+	w, s := newWorld(t, 2), store.NewMemory()
+	w.each(func(g *Group) {
+		getenv := settings(map[string]string{"LCCL_DEBUG": []string{"maybe", ""}[g.Rank()]})
+		_, err := g.Subgroup(t.Context(), []int{0, 1}, s, Options{Getenv: getenv})
+		assert.ErrorContains(t, err, `LCCL_DEBUG is "maybe"`)
+		if g.Rank() == 1 {
+			assertFault(t, err, backends.ErrPeerLost, 0)
+		}
+	})
+	w.requireSubgroup(t, []int{0, 1}, s)
+}

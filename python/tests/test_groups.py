@@ -222,7 +222,7 @@ def test_new_group_on_one_host_needs_no_store(job):
         if job.rank in members:
             assert_members(group, members)
         dist.barrier()
-        # A rank that waits for over a second notes whom it is waiting for.
+        # A rank that waits for long notes whom it is waiting for.
         assert store.num_keys() <= before + 1
 
 

@@ -163,13 +163,16 @@ def test_the_processs_limits_and_signals_stay_as_they_were(job):
     assert urgent == [True]
 
 
-@on_ranks(3, init=False, lost=[0])
+@on_ranks(3, over=["shm", "tcp"], init=False, lost=[0])
 def test_a_store_that_has_gone_away(job):
     job.init(store=job.tcp_store())
     others = dist.new_group([1, 2])
     job.kill(0)
-    with takes(), pytest.raises(dist.DistStoreError, match=r"(?i)store.*(connection|pipe)"):
-        dist.new_group([1, 2])
+    if os.environ["LCCL_TRANSPORT"] == "shm":  # Ranks of one host do not need it.
+        assert_usable(dist.new_group([1, 2]))
+    else:
+        with takes(), pytest.raises(dist.DistStoreError, match=r"(?i)store.*(connection|pipe)"):
+            dist.new_group([1, 2])
     assert_usable(others)
 
 

@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -116,17 +117,26 @@ class LentStore {
     }
   }
 
-  // torch's get would wait, deaf to signals, for a key that is absent. lccl deletes no key.
+  // torch's get would wait, deaf to signals, for a key that is absent. A compare-and-set with a
+  // value that nobody stores reads in one call without waiting, and echoes it if the key is absent.
+  static std::optional<Bytes> peek(c10d::Store &store, const char *key) {
+    try {
+      const Bytes absent = toBytes("lccl: absent", 12);
+      Bytes value = store.compareSet(key, absent, absent);
+      return value == absent ? std::nullopt : std::optional(value);
+    } catch (const std::exception &) {  // It has none, or has failed and will again.
+      return has(store, key) ? std::optional(store.get(key)) : std::nullopt;
+    }
+  }
+
   static int get(void *context, const char *key, lccl_reply *reply) {
-    bool pending = false;
+    std::optional<Bytes> value;
     int failed = answer(context, reply, [&](c10d::Store &store) {
-      pending = !has(store, key);
-      if (!pending) {
-        Bytes value = store.get(key);
-        check(lccl_reply_set(reply, value.data(), value.size()));
+      if ((value = peek(store, key))) {
+        check(lccl_reply_set(reply, value->data(), value->size()));
       }
     });
-    return pending ? LCCL_PENDING : failed;
+    return failed || value ? failed : LCCL_PENDING;
   }
 
   static int exists(void *context, const char *key, int *found, lccl_reply *reply) {
