@@ -143,7 +143,7 @@ func (e *Executor) advance(o *operation, patience time.Duration) (done bool, err
 		return true, e.Health.Fail(err)
 	}
 	if done {
-		e.Progress.NoteFinished(o.op.Seq)
+		e.Progress.NoteFinished()
 		e.mu.Lock()
 		e.active--
 		e.mu.Unlock()

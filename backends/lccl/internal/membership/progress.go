@@ -25,7 +25,7 @@ type position struct {
 	Last string
 	// WaitingFor is empty unless it is stalled in that collective.
 	WaitingFor []int
-	// Finished is the number of the latest collective that it has finished.
+	// Finished counts the collectives that it has finished, the engine's own too.
 	Finished uint64
 
 	// Last is worked out from this only if someone asks.
@@ -75,8 +75,24 @@ func (r *Progress) Note(seq uint64, terms fingerprint.Fingerprint, waitingFor []
 	r.current.Store(&position{Seq: seq, WaitingFor: waitingFor, terms: terms})
 }
 
-// NoteFinished records that this rank has finished collective seq, unless that is 0.
-func (r *Progress) NoteFinished(seq uint64) { r.finished.Store(max(seq, r.finished.Load())) }
+// NoteFinished records that this rank has finished another collective.
+func (r *Progress) NoteFinished() { r.finished.Add(1) }
+
+// CaughtUp returns those of peers that say that they have finished all the collectives that this
+// rank has, and those that say that they have not. The rest have not answered.
+func (r *Progress) CaughtUp(peers []int) (have, haveNot []int) {
+	finished := r.finished.Load()
+	for wave := range slices.Chunk(peers, maxAsked) {
+		for i, answer := range r.ask(wave) {
+			if answer != nil && answer.Finished >= finished {
+				have = append(have, wave[i])
+			} else if answer != nil {
+				haveNot = append(haveNot, wave[i])
+			}
+		}
+	}
+	return have, haveNot
+}
 
 // catchUpTime bounds AwaitOthers. What a rank has handed to its sockets arrives sooner on any usable network.
 const catchUpTime = 2 * time.Second
@@ -84,8 +100,7 @@ const catchUpTime = 2 * time.Second
 // AwaitOthers gives the other ranks, if they are few enough to ask, time to finish the collectives that this one has.
 // Their last bytes may still be on the way, and the news of a later failure would overtake them.
 func (r *Progress) AwaitOthers() {
-	finished := r.finished.Load()
-	if finished == 0 || r.size > maxAsked {
+	if r.size > maxAsked {
 		return
 	}
 	var behind []int
@@ -97,13 +112,7 @@ func (r *Progress) AwaitOthers() {
 	ctx, cancel := context.WithTimeout(context.Background(), catchUpTime)
 	defer cancel()
 	_ = poll.Until(ctx, func() (bool, error) { // the failure is due either way
-		asked := behind
-		behind = nil
-		for i, answer := range r.ask(asked) {
-			if answer != nil && answer.Finished < finished {
-				behind = append(behind, asked[i])
-			}
-		}
+		_, behind = r.CaughtUp(behind)
 		return behind == nil, nil
 	})
 }

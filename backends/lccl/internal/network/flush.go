@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// drainAfter outlasts a delayed acknowledgement. Only then is a peer asked to make room for messages.
+	// drainAfter outlasts a delayed acknowledgement. Only then is a peer asked about what it has not taken.
 	drainAfter = 50 * time.Millisecond
 	// stallAfterFailure is how long the flush of a failed communicator goes on while nothing moves.
 	// A peer can still receive messages then, but may also be the very rank that is stopped or cut off.
@@ -29,6 +29,9 @@ type flush struct {
 	began, changed time.Time
 	unacknowledged int // bytes, at the last look
 	awaited        []int
+	// caughtUp has the peers that need nothing more of collectives, and asked is when any was last asked.
+	caughtUp []int
+	asked    time.Time
 }
 
 // Unfinished is what a flush needs to know of the rest of its communicator.
@@ -44,7 +47,7 @@ type Unfinished struct {
 // Flush is [backends.Flusher.Flush].
 func (n *Network) Flush(u Unfinished) backends.Execution {
 	now := time.Now()
-	return &flush{network: n, Unfinished: u, began: now, changed: now}
+	return &flush{network: n, Unfinished: u, began: now, changed: now, asked: now}
 }
 
 func (f *flush) Advance(patience time.Duration) (done bool, err error) {
@@ -91,21 +94,29 @@ func (f *flush) lookAtLinks() (sending, ended []int) {
 		return nil, nil
 	}
 	total := 0
+	var toAsk []int
 	for _, purpose := range []tcp.Purpose{tcp.Messages, tcp.Collectives} {
 		for _, link := range node.Links(nil, purpose) {
 			switch n := link.Unacknowledged(); {
 			case n == 0 || f.network.Watcher.HasLeft(link.Peer()):
-			case purpose == tcp.Collectives && !f.Needed(transport.Tag(link.StreamNumber())):
+			case purpose == tcp.Collectives && (!f.Needed(transport.Tag(link.StreamNumber())) || slices.Contains(f.caughtUp, link.Peer())):
 			case link.Ended():
 				ended = append(ended, link.Peer())
 			default:
 				sending, total = append(sending, link.Peer()), total+n
-				// A collective's peer needs no asking: no rank finishes one before all have begun it.
-				if purpose == tcp.Messages && time.Since(f.began) > drainAfter {
+				if purpose == tcp.Collectives {
+					toAsk = append(toAsk, link.Peer())
+				} else if time.Since(f.began) > drainAfter {
 					link.RequestDrain()
 				}
 			}
 		}
+	}
+	// A peer reads what a finished collective sent, since no rank finishes one before all have begun it.
+	// But what is left may belong to a later one, which it may never begin.
+	if toAsk != nil && time.Since(f.asked) > drainAfter {
+		have, _ := f.network.Progress.CaughtUp(distinct(toAsk))
+		f.caughtUp, f.asked = append(f.caughtUp, have...), time.Now()
 	}
 	if total != f.unacknowledged {
 		f.unacknowledged, f.changed = total, time.Now()
