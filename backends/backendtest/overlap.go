@@ -11,7 +11,7 @@ import (
 	"lccl/backends"
 )
 
-// overlap checks a [backends.Overlapper], on which each rank has its own number of collectives under way.
+// overlap checks a [backends.Overlapper], on which each rank has its own number of collectives under way, and holds some.
 func (s *suite) overlap(t *testing.T) {
 	s.eachWorld(t, []int{2, 3, 5, 9}, func(w *world) {
 		if o, ok := w.comms[0].(backends.Overlapper); !ok || !o.Overlaps(&backends.Op{Kind: backends.Barrier}) {
@@ -28,7 +28,7 @@ func (s *suite) overlap(t *testing.T) {
 		for _, step := range forgotten {
 			w.seq++
 			for _, share := range step.shares {
-				share.op.Seq, share.op.Held = w.seq, false
+				share.op.Seq = w.seq
 			}
 		}
 		w.runOverlapped(slices.Concat(first, forgotten, s.drawSteps(w, 10)))
@@ -53,11 +53,16 @@ func (w *world) runOverlapped(steps []step) {
 		var started []backends.Execution
 		for i, s := range steps {
 			for ahead := min(i+1+pick(random, 0, 0, 1, 8), len(steps)); len(started) < ahead; {
-				execution, err := w.comms[rank].Start(steps[len(started)].shares[rank].op)
+				op := steps[len(started)].shares[rank].op
+				op.Held = len(started) > i && random.IntN(4) == 0
+				execution, err := w.comms[rank].Start(op)
 				if err != nil {
 					return err
 				}
 				started = append(started, execution)
+			}
+			if s.shares[rank].op.Held {
+				started[i].(backends.Holder).Release()
 			}
 			if err := errors.Join(w.drive(started[i]), s.shares[rank].verify()); err != nil {
 				return fmt.Errorf("%s: %w", s.name, err)

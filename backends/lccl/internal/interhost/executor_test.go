@@ -184,6 +184,22 @@ func TestAMismatchSparesTheCollectivesBeforeIt(t *testing.T) {
 	})
 }
 
+// A framework may be unable to tell that it is in a callback, and then issues the callback's collective as any other.
+func TestDataThatMayBeForgottenAreNotUsed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := sim.New(2, sim.Options{MaxDelay: time.Millisecond, BytesPerSecond: 1 << 20, Window: 1 << 20})
+		onSim(t, network, 2, func(e *Executor) {
+			data := []float32{1, 2}
+			op := sumOf(1, data)
+			op.Held = e.Rank == 0
+			done, err := begin(e, op).Advance(time.Minute)
+			assert.NoError(t, err)
+			assert.False(t, done)
+			assert.Equal(t, []float32{1, 2}, data)
+		})
+	})
+}
+
 func TestARankThatLeavesIsNamed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		network := sim.New(2, sim.Options{BytesPerSecond: 1 << 20, Window: 1 << 10})

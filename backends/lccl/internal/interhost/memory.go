@@ -15,6 +15,8 @@ func (s *segment) bytes(r plan.Range) []byte {
 		area = s.of.ours[:]
 	case plan.Balance:
 		area = s.of.balance[:]
+	case plan.Token:
+		area = s.of.token[:]
 	case plan.Lengths:
 		area = s.of.lengths
 	default:

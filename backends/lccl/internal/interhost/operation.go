@@ -27,12 +27,30 @@ type operation struct {
 	noted, stalled bool
 
 	// These are the areas of the same names.
-	ours    [fingerprint.Size]byte
+	ours    [plan.HeaderSize]byte
+	token   [1]byte
 	balance [8]byte
 	lengths []byte
 }
 
 const committed = -1
+
+// The marks in a header say how the ranks for which it vouches have sent the collective.
+const (
+	sentHeld = 1 << iota
+	sentFree
+)
+
+// marks returns those of all the ranks of which this one has heard.
+func (o *operation) marks() *uint8 { return &o.ours[fingerprint.Size] }
+
+// writeHeader is called as the collective enters the pipeline.
+func (o *operation) writeHeader() {
+	o.terms.Encode((*[fingerprint.Size]byte)(o.ours[:]))
+	if *o.marks() = sentFree; o.op.Held && o.isHeld() {
+		*o.marks() = sentHeld
+	}
+}
 
 func (o *operation) isHeld() bool { return o.holds.Load() > 0 }
 

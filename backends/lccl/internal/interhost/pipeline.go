@@ -39,6 +39,7 @@ type pipeline struct {
 type segment struct {
 	*plan.Segment
 	of             *operation
+	isAgreement    bool
 	staging, inbox loan
 	transfers      [plan.Transfers]transport.Transfer
 }
@@ -96,7 +97,7 @@ func (e *Executor) admit() bool {
 			return false
 		}
 		o.plan = e.planner.For(plan.RequestOf(o.op))
-		o.terms.Encode(&o.ours)
+		o.writeHeader()
 		binary.NativeEndian.PutUint64(o.balance[:], o.plan.Balance)
 	}
 	if len(e.spare) == 0 {
@@ -104,7 +105,7 @@ func (e *Executor) admit() bool {
 	}
 	last := len(e.spare) - 1
 	s := e.spare[last]
-	s.Segment, s.of, e.spare = o.plan.Segment(o.offered), o, e.spare[:last]
+	s.Segment, s.of, s.isAgreement, e.spare = o.plan.Segment(o.offered), o, o.offered == 0, e.spare[:last]
 	if o.offered, e.offering = o.offered+1, o; o.offered == o.plan.Segments {
 		e.offering = nil
 	}
@@ -129,7 +130,7 @@ func (e *Executor) work(number plan.Phase) (stepped bool) {
 			stepped = stepped || ph.awaitedHost() != nil && ph.host.Ready()
 			done, err = e.take(number, s, step)
 			if done = done && err == nil; done {
-				stepped, busy = true, busy || computes(step.Action) && s.of.plan.Segments > 1
+				stepped, busy = true, busy || computes(step.Action) && !s.isAgreement
 				ph.steps = ph.steps[1:]
 			}
 			ph.waited = !done
@@ -204,6 +205,8 @@ func (e *Executor) take(number plan.Phase, s *segment, step *plan.Step) (done bo
 		e.checkBalance(&e.phases[number], s, step)
 	case plan.CheckLengths:
 		return true, e.checkLengths(o)
+	case plan.Confirm:
+		return confirm(&e.phases[number], o), nil
 	case plan.Agreed:
 		o.agreed = o.holds.CompareAndSwap(0, committed)
 		return o.agreed, nil
@@ -232,12 +235,16 @@ func (e *Executor) runOnHost(number plan.Phase, s *segment, step *plan.Step) (do
 			In: s.buffer(step.From, step.DType), InCounts: step.FromCounts,
 			Out: s.buffer(step.To, step.DType), OutCounts: step.ToCounts,
 		}
+		if ph.host.Marks = 0; s.isAgreement {
+			ph.host.Marks = *o.marks()
+		}
 		if err := ph.host.Begin(&ph.onHost, o.terms, nil); err != nil {
 			return true, err
 		}
 	}
 	if done, err = ph.host.Run(new(spin.Patience)); done {
 		o.noteLaggard(ph.onHost.Laggard)
+		*o.marks() |= ph.host.Marks
 		ph.onHost = backends.Op{}
 	}
 	return done, err

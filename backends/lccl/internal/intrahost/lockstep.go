@@ -27,6 +27,9 @@ import (
 //
 // Ranks, roots and counts are the host's own; names maps them to the group's.
 type Lockstep struct {
+	// Marks are flags in which ranks may differ. If all set some before Begin, each then learns those that any has set.
+	Marks uint8
+
 	config Config
 	member *shm.Member
 	bus    *shm.Bus
@@ -128,6 +131,9 @@ func (s *Lockstep) Begin(op *backends.Op, terms fingerprint.Fingerprint, counts 
 	}
 	for i, count := range counts {
 		s.bus.Draft.Tables[s.me][i] = int64(count)
+	}
+	if s.Marks != 0 {
+		s.bus.Draft.Tables[s.me][2*s.n] = int64(s.Marks)
 	}
 	switch op.Kind {
 	case backends.Barrier:
@@ -280,7 +286,11 @@ func (s *Lockstep) compare() error {
 	if !s.bus.Alike() {
 		return fingerprint.Disagreement(s.claims(), s.op.Seq, s.size)
 	}
-	s.agreed = s.terms
+	if s.agreed = s.terms; s.Marks != 0 {
+		for _, table := range s.bus.Latest.Tables {
+			s.Marks |= uint8(table[2*s.n])
+		}
+	}
 	return nil
 }
 

@@ -40,7 +40,7 @@ func (c *Header) Memory(size int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c))[:int(unsafe.Offsetof(c.Body))+size]
 }
 
-// A Round has a Header, a table of two counts for each rank, and a slot, for each rank.
+// A Round has a Header, a table of two counts for each rank and one more word, and a slot, for each rank.
 type Round struct {
 	Index   int // below Rounds
 	Headers []*Header
@@ -97,7 +97,7 @@ func newBus(m *Member, start int) Bus {
 			header := start + s.headers + (rank*Rounds+i)*s.headerSize
 			table := at[int64](s.memory, header+int(unsafe.Sizeof(Header{})))
 			all[i].Headers = append(all[i].Headers, at[Header](s.memory, header))
-			all[i].Tables = append(all[i].Tables, unsafe.Slice(table, 2*s.Ranks))
+			all[i].Tables = append(all[i].Tables, unsafe.Slice(table, 2*s.Ranks+1))
 			all[i].Slots = append(all[i].Slots, s.memory[start+s.slots+rank*s.slotsSize+i*s.SlotSize:][:s.SlotSize:s.SlotSize])
 		}
 	}

@@ -80,7 +80,7 @@ type layout struct {
 func (g Geometry) layout() layout {
 	page := os.Getpagesize()
 	l := layout{Geometry: g, statuses: int(unsafe.Sizeof(control{}))}
-	l.headerSize = roundUp(int(unsafe.Sizeof(Header{}))+2*8*g.Ranks, line)
+	l.headerSize = roundUp(int(unsafe.Sizeof(Header{}))+8*(2*g.Ranks+1), line)
 	l.tallies = l.statuses + g.Ranks*line
 	l.headers = l.tallies + (2+g.teams())*line
 	l.slots = roundUp(l.headers+g.Ranks*Rounds*l.headerSize, page)

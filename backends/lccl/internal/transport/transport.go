@@ -12,7 +12,7 @@ import (
 type Tag uint8
 
 // Tags is how many there are.
-const Tags = 8
+const Tags = 10
 
 // An Endpoint moves a rank's collectives to and from other ranks.
 //

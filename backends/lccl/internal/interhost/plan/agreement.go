@@ -13,11 +13,15 @@ import (
 // leaders, and a broadcast on each host. Each part compares fingerprints. A small operation's data travel
 // with it, and that is the whole operation. The all-gather is Bruck's, with a radix so large that it mostly has one step.
 
+// HeaderSize is that of what a leader sends first: its fingerprint, and a byte that says whether the collective is held.
+const HeaderSize = fingerprint.Size + 1
+
 // The tags of the streams. Each has connections of its own, so as few as possible are used.
 const (
 	agreementTag transport.Tag = iota
 	firstStepTag
 	secondStepTag
+	confirmationTag
 	lengthsTag
 
 	// Tags is how many there are.
@@ -88,6 +92,9 @@ func (p *Plan) agree(s *builder, data *payload) {
 	}
 	// A rank that is alone knows already. Its later segments need not wait until earlier operations are delivered.
 	knows := alone && !p.Kind.Traits().Pairwise
+	if alone {
+		s.add(Step{Action: Confirm})
+	}
 	if knows {
 		s.add(Step{Action: Agreed})
 	}
@@ -95,6 +102,7 @@ func (p *Plan) agree(s *builder, data *payload) {
 	s.wait(Second)
 	if !alone {
 		s.add(last)
+		s.add(Step{Action: Confirm})
 	}
 	if p.Kind.Traits().Pairwise {
 		s.add(Step{Action: CheckBalance, DType: backends.Uint64, From: Span{data.result}})
@@ -107,18 +115,16 @@ func (p *Plan) agree(s *builder, data *payload) {
 // swap adds one step among the leaders, each of which has the blocks of that many hosts. A rank that
 // disagrees may send fewer bytes than expected, so its fingerprint is compared before they are waited for.
 func (p *Plan) swap(s *builder, have int, blocks func(from, to int) Range) {
-	hosts := p.placement.Hosts
-	leader := func(distance int) int { return hosts[(p.home+distance)%len(hosts)][0] }
-	end := min(have*p.tuning.Radix, len(hosts))
+	end := min(have*p.tuning.Radix, len(p.placement.Hosts))
 	for distance := have; distance < end; distance += have {
-		to := leader(len(hosts) - distance)
-		s.send(to, agreementTag, Range{Ours, 0, fingerprint.Size}, Second)
+		to := p.leaderAt(-distance)
+		s.send(to, agreementTag, Range{Ours, 0, HeaderSize}, Second)
 		s.send(to, agreementTag, blocks(0, min(have, end-distance)), Second)
 	}
 	s.enter(Receive)
 	compare := Step{Action: Compare}
 	for distance := have; distance < end; distance += have {
-		from, theirs := leader(distance), s.take(Inbox, fingerprint.Size)
+		from, theirs := p.leaderAt(distance), s.take(Inbox, HeaderSize)
 		s.recv(from, agreementTag, theirs, Fingerprints)
 		s.recv(from, agreementTag, blocks(distance, min(distance+have, end)), First)
 		compare.Peers, compare.From = append(compare.Peers, from), append(compare.From, theirs)
@@ -127,6 +133,32 @@ func (p *Plan) swap(s *builder, have int, blocks func(from, to int) Range) {
 	s.wait(Fingerprints)
 	s.add(compare)
 	s.wait(First)
+}
+
+// leaderAt returns the leader of the host that is so many after this one, round the ring.
+func (pl *Planner) leaderAt(distance int) int {
+	hosts := pl.placement.Hosts
+	return hosts[(pl.home+len(hosts)+distance)%len(hosts)][0]
+}
+
+// Confirmation returns the steps of a barrier, which a rank takes once it, and its host, no longer hold the collective.
+//
+// A collective that is held may yet be forgotten, so that a callback's can come first. Ranks that all hold it are
+// behind the same callback, and forget it together. But one that does not may have issued that very callback's
+// collective in its place, if it could not tell that it was in a callback. So it must not use the others' data until it knows.
+func (p *Plan) Confirmation() []Step {
+	s, token, hosts := &builder{Segment: new(Segment)}, Range{Token, 0, 1}, len(p.placement.Hosts)
+	for have := 1; have < hosts && p.isLeader(); have *= p.tuning.Radix {
+		for distance := have; distance < min(have*p.tuning.Radix, hosts); distance += have {
+			s.send(p.leaderAt(-distance), confirmationTag, token, Fingerprints)
+			s.recv(p.leaderAt(distance), confirmationTag, token, Fingerprints)
+		}
+		s.wait(Fingerprints)
+	}
+	if len(p.neighbors) > 1 {
+		s.add(Step{Action: OnHost, Collective: backends.Barrier})
+	}
+	return s.Steps[s.phase]
 }
 
 func (p *Plan) barrier() { p.agreement = func(s *builder) { p.agree(s, nil) } }

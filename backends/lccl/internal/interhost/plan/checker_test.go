@@ -217,6 +217,7 @@ func (c *checker) step(number int, phase plan.Phase) bool {
 		if want := c.promised(plan.Balance, false); !slices.Equal(r.read(s.From), content{{want, 0, 8}}) {
 			panic("the balance that is checked is not that of all ranks")
 		}
+	case plan.Confirm: // none is held
 	case plan.CheckLengths:
 		panic("ranks that agree need no diagnosis")
 	}

@@ -13,9 +13,11 @@ const (
 	In Area = iota
 	Out
 	Residual
-	// Ours is this rank's encoded fingerprint, and Balance its [Plan.Balance].
+	// Ours is this rank's header, and Balance its [Plan.Balance].
 	Ours
 	Balance
+	// Token is a byte whose value means nothing.
+	Token
 	// Lengths has 8 bytes for the part that this rank sends to each rank, and then for what each sends to it.
 	Lengths
 	// Staging and Inbox are a segment's own scratch memory. It has the first
@@ -27,7 +29,7 @@ const (
 	Areas
 )
 
-var areaNames = [Areas]string{"in", "out", "residual", "ours", "balance", "lengths", "staging", "inbox"}
+var areaNames = [Areas]string{"in", "out", "residual", "ours", "balance", "token", "lengths", "staging", "inbox"}
 
 // A Range is bytes [Offset, Offset+Size) of an area.
 type Range struct {

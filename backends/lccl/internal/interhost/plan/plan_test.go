@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/fingerprint"
 	"lccl/backends/lccl/internal/interhost/plan"
 	"lccl/backends/lccl/internal/topology"
 	"lccl/backends/lccl/internal/tuning"
@@ -133,7 +132,7 @@ func check(random *rand.Rand, on cluster, o collective, tamper func(int, *plan.P
 		planner := plan.NewPlanner(placement, on.table, me)
 		planner.SetRoundTrip(on.roundTrip)
 		r := &rank{plan: planner.For(request), window: []int{1, 2, 100}[random.IntN(3)]}
-		r.areas[plan.Ours] = newArea(content{{c.of(plan.Ours, me), 0, fingerprint.Size}})
+		r.areas[plan.Ours] = newArea(content{{c.of(plan.Ours, me), 0, plan.HeaderSize}})
 		r.areas[plan.Residual] = newArea(content{}.add(run{size: request.InSize}))
 		r.areas[plan.Balance] = newArea(content{{c.of(plan.Balance, me), 0, 8}})
 		input := content{}.add(run{c.of(plan.In, me), 0, request.InSize})
@@ -307,14 +306,15 @@ func TestPlansAreCachedAndCanBePrinted(t *testing.T) {
 	first := planner.For(request).Segment(0)
 	assert.Same(t, first, planner.For(request).Segment(0))
 	assert.Equal(t, `offer: on host reduce from [in[0:8]] to [staging[64:72]]
-offer: send second, rank 1, tag 0, from [ours[0:28]]
+offer: send second, rank 1, tag 0, from [ours[0:29]]
 offer: send second, rank 1, tag 0, from [staging[64:72]]
-receive: recv fingerprints, rank 1, tag 0, to [inbox[0:28]]
+receive: recv fingerprints, rank 1, tag 0, to [inbox[0:29]]
 receive: recv first, rank 1, tag 0, to [staging[72:80]]
 combine: wait fingerprints
-combine: compare ranks [1] from [inbox[0:28]]
+combine: compare ranks [1] from [inbox[0:29]]
 combine: wait first
 combine: reduce from [staging[64:72] staging[72:80]] to [staging[0:8]]
+combine: confirm
 combine: agreed
 deliver: wait second
 deliver: copy from [staging[0:8]] to [out[0:8]]

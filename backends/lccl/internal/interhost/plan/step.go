@@ -68,12 +68,14 @@ const (
 	Remember
 	// Dequantize adds up what the ranges of From encode, times Weights if there are any, into To.
 	Dequantize
-	// Compare fails the operation unless each range of From, which came from that one of Peers, is Ours.
+	// Compare fails the operation unless each header in From, which came from that one of Peers, has our fingerprint.
 	Compare
 	// CheckBalance goes on with the [Plan.Diagnosis] unless From, the sum of all ranks' balances, is zero.
 	CheckBalance
 	// CheckLengths fails the operation unless Lengths says that each rank sends what this one expects.
 	CheckLengths
+	// Confirm goes on with the [Plan.Confirmation] if the collective was held on some ranks, and not on others.
+	Confirm
 	// Agreed says that all ranks have been compared, and AwaitAgreement waits for that.
 	Agreed
 	AwaitAgreement
@@ -82,7 +84,8 @@ const (
 var actionNames = [...]string{
 	Send: "send", Recv: "recv", Wait: "wait", Copy: "copy", Reduce: "reduce", OnHost: "on host",
 	Quantize: "quantize", Remember: "remember", Dequantize: "dequantize", Compare: "compare",
-	CheckBalance: "check balance", CheckLengths: "check lengths", Agreed: "agreed", AwaitAgreement: "await agreement",
+	CheckBalance: "check balance", CheckLengths: "check lengths", Confirm: "confirm",
+	Agreed: "agreed", AwaitAgreement: "await agreement",
 }
 
 // A Step is one thing that a rank does.

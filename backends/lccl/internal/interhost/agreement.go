@@ -15,6 +15,9 @@ func (e *Executor) compare(s *segment, step *plan.Step) error {
 	theirs := func(r plan.Range) fingerprint.Fingerprint {
 		return fingerprint.Decode((*[fingerprint.Size]byte)(s.bytes(r)))
 	}
+	for _, r := range step.From {
+		*o.marks() |= s.bytes(r)[fingerprint.Size]
+	}
 	if !slices.ContainsFunc(step.From, func(r plan.Range) bool { return theirs(r) != o.terms }) {
 		return nil
 	}
@@ -29,6 +32,18 @@ func (e *Executor) compare(s *segment, step *plan.Step) error {
 		vouch(leader, theirs(step.From[i]))
 	}
 	return fingerprint.Disagreement(claims, o.op.Seq, e.Placement.Size())
+}
+
+// confirm works on a Confirm step, which is the first that ph has left, and reports whether it has ended.
+func confirm(ph *phase, o *operation) bool {
+	if *o.marks() != sentHeld|sentFree {
+		return true
+	}
+	if o.isHeld() {
+		return false
+	}
+	ph.steps = slices.Concat(ph.steps[:1], o.plan.Confirmation(), ph.steps[1:])
+	return true
 }
 
 // checkBalance takes a CheckBalance step, which is the first that ph has left.
