@@ -116,7 +116,7 @@ func TestAStreamKeepsTheStripesThatHelp(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				w := (&network{link: c.link, flow: c.flow}).carry(t, c.most, 16<<20, c.length).width
-				if w.state == warming || w.state == trying {
+				if w.state == trying {
 					w.count = w.other
 				}
 				assert.Equal(t, c.want, w.count)

@@ -1,6 +1,7 @@
 package stripe
 
 import (
+	"slices"
 	"time"
 
 	"lccl/internal/clock"
@@ -17,9 +18,11 @@ const (
 	lookEvery = time.Millisecond
 	// A sample lasts for at least this busy time, which the kernel counts in ticks, and this many round trips.
 	leastSample      = 10 * time.Millisecond
-	roundTripsSample = 3
-	// longestRest is the most samples between two trials.
-	longestRest = 1024
+	roundTripsSample = 2
+	// trialSamples is how long new connections have to show a gain. They start slowly.
+	trialSamples = 12
+	// firstRest and longestRest bound the samples between two trials.
+	firstRest, longestRest = 16, 4096
 )
 
 // A width finds how many stripes help. A flow that is capped looks just like a link that is full, so
@@ -27,17 +30,20 @@ const (
 // if that is no faster. After each failed trial it rests for longer, since a network may yet change.
 //
 // Rates are over the time for which data were on their way, so pauses between operations do not count.
+// Slow start, delayed acknowledgements and a late receiver all lower a sample, so the best ones are compared.
 type width struct {
 	count, most int
 	state       state
-	// other is the count that is about to be tried, or else the one to go back to. Its rate was baseline.
-	other    int
-	baseline float64
-	// rest is how many samples must pass before the next trial, and nextRest how many will if that fails.
-	rest, nextRest int
+	// other is the count that is about to be tried, or else the one to go back to.
+	other int
+	// recent has the latest rates with the count that is kept, in a ring, and taken counts them.
+	recent [4]float64
+	taken  int
+	// left is how many samples the rest or the trial has left, and nextRest how long the next rest is.
+	left, nextRest int
 
-	looked clock.Instant
-	// start has the stripes' stats at the start of the sample, if it has started.
+	looked, started clock.Instant
+	// start has the stripes' stats when the sample started, if it has.
 	start []Stats
 	// queued is set if the sample has seen data waiting, here or in the network.
 	queued bool
@@ -48,11 +54,12 @@ type state uint8
 const (
 	steady     state = iota
 	connecting       // the stripes of a trial
-	warming          // they are in TCP's slow start
 	trying
 )
 
-func newWidth(most int) width { return width{count: 1, most: most, nextRest: 4, looked: clock.Now()} }
+func newWidth(most int) width {
+	return width{count: 1, most: most, nextRest: firstRest, looked: clock.Now()}
+}
 
 // review returns how many stripes the next frame may choose from.
 func (w *width) review(stripe func(int) Conn) int {
@@ -64,12 +71,13 @@ func (w *width) review(stripe func(int) Conn) int {
 		return w.count
 	}
 	w.looked = now
-	if w.state == connecting {
-		w.awaitConnections(stripe)
-	}
 	if rate, ok := w.sample(stripe); ok {
+		debug(w, rate, stripe)
 		w.decide(rate)
 		w.queued = false
+	}
+	if w.state == connecting {
+		w.awaitConnections(stripe)
 	}
 	return w.count
 }
@@ -80,7 +88,7 @@ func (w *width) awaitConnections(stripe func(int) Conn) {
 		connected = stripe(i).Connected() && connected
 	}
 	if connected {
-		w.count, w.other, w.state, w.start = w.other, w.count, warming, w.start[:0]
+		w.count, w.other, w.state, w.left, w.start = w.other, w.count, trying, trialSamples, w.start[:0]
 	}
 }
 
@@ -99,32 +107,29 @@ func (w *width) sample(stripe func(int) Conn) (rate float64, ended bool) {
 			bytes, busy = bytes+s.Acknowledged-w.start[i].Acknowledged, max(busy, s.Busy-w.start[i].Busy)
 		}
 	}
-	length := max(leastSample, roundTripsSample*roundTrip)
-	if w.state == trying {
-		length *= 2
-	}
-	if ended = busy >= length; ended || len(w.start) == 0 {
-		w.start = append(w.start[:0], stats[:w.count]...)
+	busy = min(busy, w.looked.Sub(w.started))
+	if ended = busy >= max(leastSample, roundTripsSample*roundTrip); ended || len(w.start) == 0 {
+		w.start, w.started = append(w.start[:0], stats[:w.count]...), w.looked
 	}
 	return float64(bytes) / busy.Seconds(), ended
 }
 
 func (w *width) decide(rate float64) {
-	switch w.state {
-	case steady:
-		if w.rest > 0 {
-			w.rest--
-		} else if w.queued && rate < fastEnough {
-			w.state, w.other, w.baseline = connecting, min(growth*w.count, w.most), rate
-		}
-	case connecting:
-		w.baseline = rate
-	case warming:
-		w.state = trying
-	case trying:
-		if w.state = steady; rate < worthwhile*w.baseline {
-			w.count, w.start = w.other, w.start[:0]
-			w.rest, w.nextRest = w.nextRest, min(4*w.nextRest, longestRest)
-		}
+	w.left = max(w.left-1, 0)
+	best := slices.Max(w.recent[:])
+	switch {
+	case w.state == trying && rate >= worthwhile*best:
+		// The new stripes have yet to reach their own best, against which still more would be measured.
+		w.state, w.left = steady, len(w.recent)
+	case w.state == trying && w.left == 0:
+		w.state, w.count, w.start = steady, w.other, w.start[:0]
+		w.left, w.nextRest = w.nextRest, min(4*w.nextRest, longestRest)
+		return
+	case w.state == trying:
+		return
+	case w.state == steady && w.left == 0 && w.queued && max(rate, best) < fastEnough:
+		w.state, w.other = connecting, min(growth*w.count, w.most)
 	}
+	w.recent[w.taken%len(w.recent)] = rate
+	w.taken++
 }

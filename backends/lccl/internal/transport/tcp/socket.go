@@ -40,7 +40,23 @@ func detach(conn syscall.Conn) (*socket, error) {
 		return nil, err
 	}
 	descriptors.Opened(s.fd)
+	s.widenWindow()
 	return s, nil
+}
+
+// widenWindow lets the peer send a round trip's worth at once. The kernel would open the window only by the rate
+// at which it sees the socket read, which takes many operations, and longer for a stripe that waits for others.
+//
+// SO_RCVBUF would turn that tuning off, and is mostly limited to a few hundred KiB. Raising SO_RCVLOWAT also
+// makes room for that many bytes, and the room stays when it is lowered again. No memory is taken until it is used.
+func (s *socket) widenWindow() {
+	const rate, most = 1 << 30, 4 << 20 // bytes a second, and bytes
+	if info, err := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+		roundTrip := time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond
+		for _, mark := range [...]int{min(int(roundTrip.Seconds()*rate), most), 1} {
+			_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, mark) // fails only for a closed socket
+		}
+	}
 }
 
 func (s *socket) write(header, payload []byte) (int, error) {
