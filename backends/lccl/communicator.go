@@ -75,7 +75,8 @@ func (c *communicator) agreeOnRoundTrip(ctx context.Context) error {
 	longest := []int64{int64(c.network.Endpoint.RoundTrip())}
 	b := backends.Slice(longest)
 	err := connecting.Run(ctx, c, &backends.Op{Kind: backends.AllReduce, DType: b.DType(), Reduce: backends.Max, In: b, Out: b})
-	c.acrossHosts.SetRoundTrip(time.Duration(longest[0]))
+	c.network.Endpoint.Distance = time.Duration(longest[0])
+	c.acrossHosts.SetRoundTrip(c.network.Endpoint.Distance)
 	return err
 }
 

@@ -159,7 +159,7 @@ func TestConnectionsOpenWhenFirstNeeded(t *testing.T) {
 			assert.Equal(c, want, connected)
 		}, patienceOfTests, 10*time.Millisecond)
 	}
-	j.must(order{Do: "ignore the network's speed"}) // for which more connections might be opened
+	j.must(order{Do: "use no stripes"}) // which depend on the machine's speed
 	j.must(connectOrder)
 	settlesAt(4) // control connections, to and from ranks 0 and 1
 	j.must(order{Do: "sum", N: 1})

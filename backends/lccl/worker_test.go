@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"os/exec"
 	"runtime/debug"
@@ -206,8 +205,8 @@ func (w *worker) follow(o order, r *reply) error {
 		return err
 	case "run cramped":
 		return w.runCramped(backends.Kind(o.N))
-	case "ignore the network's speed":
-		w.engine.tuning.CoreRate, w.engine.tuning.Stripes = math.MaxInt, 1
+	case "use no stripes":
+		w.engine.tuning.Stripes = 1
 	case "halve the rings":
 		w.engine.tuning.Rings /= 2
 	default:

@@ -7,6 +7,7 @@ import (
 	"lccl/backends/lccl/internal/membership"
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport/stream"
+	"lccl/backends/lccl/internal/transport/stripe"
 	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/clock"
 )
@@ -97,6 +98,11 @@ func (n *Network) awaitSockets(links []*tcp.Link, mark uint32, p *spin.Patience)
 	}
 	// No thread can sleep on a futex and on sockets at once, so a second one rings the bell for them.
 	d := membership.Nap(p)
+	for _, s := range n.messageStreams.Range {
+		if s.(*stripe.Stream).Throttled() {
+			d = min(d, stripe.RetryEvery)
+		}
+	}
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
 		if sockets.Wait(d) {

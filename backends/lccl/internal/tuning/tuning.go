@@ -62,9 +62,9 @@ type Table struct {
 	Segment int
 	// Staging and Inbox bound the scratch memory of the segments that are under way, and Window their number.
 	Staging, Inbox, Window int
-	// WireRate and CoreRate are what a network and a core are assumed to move in a second,
-	// for weighing more bytes against another step. The first is low, so that bytes are rarely added in vain.
-	WireRate, CoreRate int
+	// WireRate is what a network is assumed to move in a second, for weighing more
+	// bytes against another step. It is low, so that bytes are rarely added in vain.
+	WireRate int
 	// Stripes is about the most connections on which a rank sends one kind of stream, over all other hosts.
 	Stripes int
 }
@@ -93,12 +93,11 @@ var Default = Table{
 	Access:         128 << 10,
 	Small:          64 << 10,
 	Radix:          16,
-	Segment:        512 << 10,
+	Segment:        1 << 20,
 	Staging:        6 << 20,
-	Inbox:          2 << 20,
-	Window:         128,
+	Inbox:          1 << 20,
+	Window:         64,
 	WireRate:       125e6,
-	CoreRate:       10e9,
 	Stripes:        16,
 }
 
@@ -120,8 +119,8 @@ func (t *Table) Chunk(size, least, most int) int {
 
 // Slice returns how much of each owner's share is in a segment, if a rank is the proxy of at most that many owners.
 func (t *Table) Slice(owners int) int {
-	// With very many, a segment grows to four times its size before the slices get too small for a network.
-	return max(FloorPowerOfTwo(t.Segment/owners), min(t.MinChunk, FloorPowerOfTwo(4*t.Segment/owners)), LargestElement)
+	// With very many, a segment grows to twice its size before the slices get too small for a network.
+	return max(FloorPowerOfTwo(t.Segment/owners), min(t.MinChunk, FloorPowerOfTwo(2*t.Segment/owners)), LargestElement)
 }
 
 // StripesTo returns the most connections that a stream to one rank may have, in a group of that many hosts.

@@ -77,8 +77,10 @@ func (p *Plan) agree(s *builder, data *payload) {
 	}
 
 	alone := len(p.neighbors) == 1
-	if !alone || data != nil {
+	if !alone || first.Op == backends.PremulSum {
 		s.add(first)
+	} else {
+		s.copy(first.To, first.From)
 	}
 	for have := 1; have < len(hosts) && p.isLeader(); have *= p.tuning.Radix {
 		p.swap(s, have, blocks)

@@ -17,7 +17,7 @@ import (
 )
 
 // tiny makes a few hundred bytes take several segments and chunks.
-var tiny = tuning.Table{MinChunk: 32, Small: 128, Segment: 256, Radix: 3, WireRate: 1e6, CoreRate: 1e8}
+var tiny = tuning.Table{MinChunk: 32, Small: 128, Segment: 256, Radix: 3, WireRate: 1e6}
 
 // A collective is one operation of all ranks, on elements of 4 bytes.
 type collective struct {
@@ -250,7 +250,7 @@ func TestALargeAllReduceSendsTheLeastAndHoldsLittle(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, slices.Repeat([]int{2 * 3 * count * width * (hosts - 1) / hosts}, hosts), c.sent)
 	for index := range c.ranks[0].plan.Segments {
-		assert.LessOrEqual(t, sum(c.ranks[0].plan.Segment(index).Scratch[:]), 1<<20)
+		assert.LessOrEqual(t, sum(c.ranks[0].plan.Segment(index).Scratch[:]), 2<<20)
 	}
 }
 
@@ -287,7 +287,7 @@ func TestTheRoundTripChoosesTheAlgorithm(t *testing.T) {
 		want        string
 	}{
 		{2, 25 << 20, 30 * time.Millisecond, "one step"},
-		{2, 25 << 20, 50 * time.Microsecond, "two steps"},
+		{2, 25 << 20, 0, "one step"},
 		{4, 256 << 10, 20 * time.Millisecond, "one step"},
 		{4, 256 << 10, 100 * time.Microsecond, "two steps"},
 		{4, 25 << 20, 20 * time.Millisecond, "two steps"},
@@ -305,7 +305,7 @@ func TestPlansAreCachedAndCanBePrinted(t *testing.T) {
 	request := plan.Request{Shape: plan.Shape{Kind: backends.AllReduce, DType: backends.Float32, Op: backends.Sum, InSize: 8, OutSize: 8}}
 	first := planner.For(request).Segment(0)
 	assert.Same(t, first, planner.For(request).Segment(0))
-	assert.Equal(t, `offer: on host reduce from [in[0:8]] to [staging[64:72]]
+	assert.Equal(t, `offer: copy from [in[0:8]] to [staging[64:72]]
 offer: send second, rank 1, tag 0, from [ours[0:29]]
 offer: send second, rank 1, tag 0, from [staging[64:72]]
 receive: recv fingerprints, rank 1, tag 0, to [inbox[0:29]]

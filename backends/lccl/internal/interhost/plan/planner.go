@@ -70,8 +70,8 @@ var algorithms = []algorithm{
 
 // oneStepIsFaster weighs the bytes that sending everything straight to every host adds, against the step that it saves.
 func (p *Plan) oneStepIsFaster() bool {
-	hosts, size := float64(len(p.placement.Hosts)), float64(p.InSize)
-	var seconds float64
+	hosts := float64(len(p.placement.Hosts))
+	extra := float64(p.InSize) * (hosts - 2) // out of the busiest host, or into it
 	switch {
 	case p.Kind == backends.AllGather || p.Kind == backends.ReduceScatter:
 		return true // they have only one
@@ -79,12 +79,10 @@ func (p *Plan) oneStepIsFaster() bool {
 		return hosts == 2
 	case p.needsAllRanks() || len(p.placement.Hosts) > p.tuning.Radix:
 		return false
-	case p.Kind == backends.AllReduce: // every host also reduces everything
-		seconds = size*(hosts-1)*(hosts-2)/hosts/float64(p.tuning.WireRate) + size/float64(p.tuning.CoreRate)
-	default:
-		seconds = size * (hosts - 2) / float64(p.tuning.WireRate)
+	case p.Kind == backends.AllReduce:
+		extra = extra * (hosts - 1) / hosts
 	}
-	return time.Duration(seconds*float64(time.Second)) <= (p.roundTrip+stepOverhead)/2
+	return time.Duration(extra/float64(p.tuning.WireRate)*float64(time.Second)) <= (p.roundTrip+stepOverhead)/2
 }
 
 // stepOverhead is what system calls and waking a thread add to the round trip that a kernel measures.

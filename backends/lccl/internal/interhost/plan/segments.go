@@ -70,7 +70,7 @@ func (p *Plan) segments(oneStep bool) {
 	}
 	g.slice = max(p.tuning.Slice(held), g.grain())
 	if p.sharesStream() { // fewer segments make for fewer stops
-		g.slice = max(g.slice, tuning.FloorPowerOfTwo(4*p.tuning.Segment/held))
+		g.slice = max(g.slice, tuning.FloorPowerOfTwo(2*p.tuning.Segment/held))
 	}
 	longest := slices.MaxFunc(g.ins, func(a, b Range) int { return a.Size - b.Size }).Size
 	p.barrier()

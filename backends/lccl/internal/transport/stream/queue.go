@@ -185,7 +185,11 @@ func (qs *Queues) read(q *queue) (int, error) {
 	if q.reading = !q.reader.Done(); !q.reading {
 		q.reader.Reset(backends.Buffer{})
 		q.receives[0].transfer.Last = q.peer
-		qs.finish(&q.receives)
+		wasHeader := q.receives[0].buffer.Size() <= maxHeader
+		if qs.finish(&q.receives); wasHeader && err == nil { // its payload has most likely come with it
+			more, err := qs.read(q)
+			return n + more, err
+		}
 	}
 	return n, err
 }

@@ -2,9 +2,9 @@ package stripe
 
 import (
 	"encoding/binary"
+	"sync/atomic"
 	"time"
 
-	"lccl/backends"
 	"lccl/backends/lccl/internal/transport/stream"
 )
 
@@ -13,8 +13,10 @@ const Most = 16
 
 const (
 	headerSize = 4
-	// frameSize is small enough to spread a medium operation, and large enough for system calls not to matter.
-	frameSize = 64 << 10
+	// frameSize is small enough to spread a medium operation, and to fit in a new connection's first receive window.
+	frameSize = 60 << 10
+	// smallFrame is the size below which a frame is not worth a system call to place.
+	smallFrame = 16 << 10
 	// loneFrameSize is for a stream that has only one stripe.
 	loneFrameSize = 1 << 20
 )
@@ -24,8 +26,9 @@ type Conn interface {
 	stream.Conn
 	// Connected reports whether the peer is there yet.
 	Connected() bool
-	// Unsent returns how many of the bytes written have yet to be put on the wire.
+	// Unsent and Unacknowledged return how many of the bytes written have yet to be put on the wire, and to arrive.
 	Unsent() int
+	Unacknowledged() int
 	Stats() Stats
 }
 
@@ -40,10 +43,11 @@ type Stats struct {
 
 // A Stream is a [stream.Conn] over stripes.
 type Stream struct {
-	peer    int
-	open    func(stripe int) Conn
-	stripes [Most]Conn
-	width   width
+	open      func(stripe int) Conn
+	stripes   [Most]Conn
+	width     width
+	window    window
+	throttled atomic.Bool
 
 	out, in direction
 	// head is what is left to write of the frame's header and the caller's, in headMemory.
@@ -60,8 +64,8 @@ type direction struct {
 }
 
 // New returns a Stream that sends on at most that many stripes. Open starts to connect one, and is called once for each.
-func New(peer, most int, open func(stripe int) Conn) *Stream {
-	s := &Stream{peer: peer, open: open, width: newWidth(min(most, Most))}
+func New(most int, open func(stripe int) Conn) *Stream {
+	s := &Stream{open: open, width: newWidth(min(most, Most)), window: newWindow(min(most, Most))}
 	s.stripe(0)
 	return s
 }
@@ -85,8 +89,12 @@ func (s *Stream) Ended() bool {
 // Write implements [stream.Link]. The header is short, and what it does not take must come first in the next call.
 func (s *Stream) Write(header, payload []byte) (int, error) {
 	if s.out.left == 0 {
-		s.beginFrame(len(header) + len(payload))
-		s.headMemory = binary.LittleEndian.AppendUint32(s.headMemory[:0], uint32(s.out.next<<24|s.out.left))
+		begun := s.beginFrame(len(header) + len(payload))
+		if s.throttled.Store(!begun); !begun {
+			return 0, nil
+		}
+		s.window.outstanding += s.out.left
+		s.headMemory = binary.LittleEndian.AppendUint32(s.headMemory[:0], uint32(s.window.limit/windowUnit<<24|s.out.next<<20|(s.out.left-1)))
 		s.headMemory = append(s.headMemory, header...)
 		s.head, s.headerLeft = s.headMemory, headerSize
 	}
@@ -104,20 +112,25 @@ func (s *Stream) Write(header, payload []byte) (int, error) {
 	return n - ours, err
 }
 
-// beginFrame starts the next frame, of at most size bytes.
-func (s *Stream) beginFrame(size int) {
-	if size < frameSize/2 { // not worth a system call to choose
+// Throttled reports whether the last Write took nothing although a stripe may have had room. See [RetryEvery].
+// Any goroutine may call it.
+func (s *Stream) Throttled() bool { return s.throttled.Load() }
+
+// beginFrame starts the next frame, of at most size bytes, unless enough is on its way.
+func (s *Stream) beginFrame(size int) bool {
+	if size < smallFrame {
 		s.out.left = size
-		return
+		return true
 	}
 	count := s.width.review(s.stripe)
+	if s.width.most > 1 && !s.window.isOpen(s.stripes[:count]) {
+		return false
+	}
 	if s.out.left, s.out.next = min(size, loneFrameSize), 0; count > 1 {
-		// A short rest goes along, or it would take a stripe's whole turn.
-		if size >= frameSize*3/2 {
-			s.out.left = frameSize
-		}
+		s.out.left = (size-1)/((size-1)/frameSize+1) + 1 // equal frames, as a short rest would take a stripe's whole turn
 		s.out.next = s.emptiest(count)
 	}
+	return true
 }
 
 // emptiest returns which of the first count stripes has the least to send, once it has the current frame.
@@ -149,12 +162,10 @@ func (s *Stream) Read(dst []byte) (int, error) {
 			continue
 		}
 		word := int(binary.LittleEndian.Uint32(s.inHeader[:]))
-		left, next := word&(1<<24-1), word>>24
-		if s.inHeaderRead = 0; left == 0 || next >= Most {
-			return 0, backends.Faultf(backends.ErrMismatch, []int{s.peer},
-				"rank %d broke the protocol: it sent a frame of %d bytes, to be followed on stripe %d", s.peer, left, next)
+		s.inHeaderRead, s.in.left, s.in.next = 0, word%loneFrameSize+1, word>>20%Most
+		if s.in.left >= smallFrame {
+			s.window.theirs, s.window.heard = word>>24*windowUnit, true
 		}
-		s.in.left, s.in.next = left, next
 	}
 	n, err := conn.Read(dst[:min(len(dst), s.in.left)])
 	if s.in.left -= n; s.in.left == 0 {

@@ -43,10 +43,11 @@ func (w *wire) Read(dst []byte) (int, error) {
 	return copy(dst, w.arrived.Next(len(dst))), nil
 }
 
-func (w *wire) Ended() bool     { return false }
-func (w *wire) Connected() bool { return true }
-func (w *wire) Unsent() int     { return w.unsent.Len() }
-func (w *wire) Stats() Stats    { return w.stats }
+func (w *wire) Ended() bool         { return false }
+func (w *wire) Connected() bool     { return true }
+func (w *wire) Unsent() int         { return w.unsent.Len() }
+func (w *wire) Unacknowledged() int { return w.unsent.Len() }
+func (w *wire) Stats() Stats        { return w.stats }
 
 // A network has a rate for its link, and one for each flow, in bytes a tick.
 type network struct {
@@ -56,7 +57,7 @@ type network struct {
 
 func (n *network) open(stripe int) Conn {
 	for len(n.wires) <= stripe {
-		n.wires = append(n.wires, &wire{random: rand.New(rand.NewPCG(1, uint64(len(n.wires))))})
+		n.wires = append(n.wires, &wire{random: rand.New(rand.NewPCG(1, uint64(len(n.wires)))), stats: Stats{RoundTrip: tick, LeastRoundTrip: tick}})
 	}
 	return n.wires[stripe]
 }
@@ -80,7 +81,7 @@ func (n *network) tick() {
 func (n *network) carry(t *testing.T, most, size, length int) *Stream {
 	sent, got := make([]byte, size), make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
-	from, to := New(1, most, n.open), New(0, most, n.open)
+	from, to := New(most, n.open), New(most, n.open)
 	var writer stream.Writer
 	var reader stream.Reader
 	reader.Reset(backends.Slice(got))
@@ -109,13 +110,13 @@ func TestAStreamKeepsTheStripesThatHelp(t *testing.T) {
 	const K = 1 << 10
 	for name, c := range map[string]struct{ link, flow, most, length, want int }{
 		"one flow fills the link": {64 * K, 64 * K, Most, 512 * K, 1},
-		"a flow has a quarter":    {64 * K, 16 * K, Most, 512 * K, 4},
+		"a flow has a quarter":    {64 * K, 16 * K, Most, 512 * K, 8},
 		"a flow has a sixteenth":  {64 * K, 4 * K, Most, 300 * K, 16},
 		"few are allowed":         {64 * K, 4 * K, 3, 512 * K, 3},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				w := (&network{link: c.link, flow: c.flow}).carry(t, c.most, 16<<20, c.length).width
+				w := (&network{link: c.link, flow: c.flow}).carry(t, c.most, 32<<20, c.length).width
 				if w.state == trying {
 					w.count = w.other
 				}
@@ -134,24 +135,69 @@ func TestSmallMessagesKeepOneConnection(t *testing.T) {
 }
 
 func FuzzRead(f *testing.F) {
-	f.Add([]byte{1, 0, 0, 0, 'a', 2, 0, 0, 1, 'b', 'c'})
+	f.Add([]byte{1, 0, 0, 0, 'a', 2, 0, 0x10, 1, 'b', 'c'})
 	f.Add([]byte{0, 0, 0, 0})
-	f.Add([]byte{1, 0, 0, Most, 'a'})
+	f.Add([]byte{255, 255, 255, 255, 'a'})
 	f.Fuzz(func(t *testing.T, data []byte) {
 		n := new(network)
-		s := New(7, Most, n.open)
+		s := New(Most, n.open)
 		n.wires[0].arrived.Write(data)
 		total := 0
 		for {
 			read, err := s.Read(make([]byte, 16))
-			if total += read; err != nil {
-				assert.ErrorContains(t, err, "rank 7 broke the protocol")
-			}
-			if read == 0 {
+			require.NoError(t, err, "any bytes are some frames")
+			if total += read; read == 0 {
 				break
 			}
 		}
 		assert.LessOrEqual(t, total, max(len(data)-headerSize, 0))
 		assert.LessOrEqual(t, len(n.wires), Most)
+	})
+}
+
+// A path is a connection that delivers nothing, and reports the round trip that it is told to.
+type path struct {
+	wire
+	onItsWay int
+}
+
+func (p *path) Write(header, payload []byte) (int, error) {
+	p.onItsWay += len(header) + len(payload)
+	return len(header) + len(payload), nil
+}
+
+func (p *path) Unacknowledged() int { return p.onItsWay }
+
+func TestTheWindowFollowsTheQueueAndThePeer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const least = 30 * time.Millisecond
+		p := &path{wire: wire{random: rand.New(rand.NewPCG(1, 1))}}
+		s, frame := New(Most, func(int) Conn { return p }), make([]byte, 64<<10)
+		// fill has each round trip deliver a MiB, and returns the MiB that are then on their way.
+		fill := func(roundTrip time.Duration, roundTrips int) int {
+			p.stats = Stats{RoundTrip: roundTrip, LeastRoundTrip: least}
+			for range roundTrips {
+				time.Sleep(time.Second)
+				p.onItsWay = max(p.onItsWay-1<<20, 0)
+				for refusals := 0; refusals < 2; {
+					if n, _ := s.Write(nil, frame); n == 0 {
+						refusals++
+						time.Sleep(RetryEvery)
+					}
+				}
+				require.True(t, s.Throttled())
+			}
+			return p.onItsWay >> 20
+		}
+		assert.Equal(t, 4, fill(2*least, 5), "with a moderate queue")
+		assert.Equal(t, 63, fill(least, 30), "with none")
+		assert.Equal(t, 2, fill(5*least, 80), "with a long one")
+
+		p.arrived.Write([]byte{0xff, 0xff, 0, 10 << 20 / windowUnit, 'a'})
+		for n := 0; n == 0; {
+			n, _ = s.Read(make([]byte, 1))
+		}
+		assert.Equal(t, 10, fill(2*least, 1), "while the peer sends with a larger window")
+		assert.Equal(t, 2, fill(2*least, 10), "once it has stopped")
 	})
 }

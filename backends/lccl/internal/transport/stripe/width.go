@@ -9,20 +9,22 @@ import (
 
 const (
 	// growth is so large that its gain, if there is one, stands out from the noise.
-	growth = 4
+	growth = 8
 	// worthwhile is the gain in rate for which more stripes are kept.
 	worthwhile = 1.2
 	// fastEnough is about what one thread can feed, in bytes a second.
 	fastEnough = 1.5e9
+	// sameMachine is a round trip too short for a real wire. Only the cores limit such a link, and stripes add to their work.
+	sameMachine = 25 * time.Microsecond
 	// lookEvery bounds the system calls that are made for measuring.
 	lookEvery = time.Millisecond
-	// A sample lasts for at least this busy time, which the kernel counts in ticks, and this many round trips.
+	// A sample lasts for at least this busy time for each stripe, since more are noisier, and this many round trips.
 	leastSample      = 10 * time.Millisecond
 	roundTripsSample = 2
 	// trialSamples is how long new connections have to show a gain. They start slowly.
-	trialSamples = 12
+	trialSamples = 6
 	// firstRest and longestRest bound the samples between two trials.
-	firstRest, longestRest = 16, 4096
+	firstRest, longestRest = 8, 4096
 )
 
 // A width finds how many stripes help. A flow that is capped looks just like a link that is full, so
@@ -45,7 +47,7 @@ type width struct {
 	looked, started clock.Instant
 	// start has the stripes' stats when the sample started, if it has.
 	start []Stats
-	// queued is set if the sample has seen data waiting, here or in the network.
+	// queued is set if the sample has seen data waiting for a real network, here or in its queues.
 	queued bool
 }
 
@@ -72,7 +74,6 @@ func (w *width) review(stripe func(int) Conn) int {
 	}
 	w.looked = now
 	if rate, ok := w.sample(stripe); ok {
-		debug(w, rate, stripe)
 		w.decide(rate)
 		w.queued = false
 	}
@@ -102,13 +103,13 @@ func (w *width) sample(stripe func(int) Conn) (rate float64, ended bool) {
 	for i := range w.count {
 		s := stripe(i).Stats()
 		stats[i], roundTrip = s, max(roundTrip, s.LeastRoundTrip)
-		w.queued = w.queued || 2*s.RoundTrip > 3*s.LeastRoundTrip || stripe(i).Unsent() > 0
+		w.queued = w.queued || s.LeastRoundTrip > sameMachine && (2*s.RoundTrip > 3*s.LeastRoundTrip || stripe(i).Unsent() > 0)
 		if len(w.start) > 0 {
 			bytes, busy = bytes+s.Acknowledged-w.start[i].Acknowledged, max(busy, s.Busy-w.start[i].Busy)
 		}
 	}
 	busy = min(busy, w.looked.Sub(w.started))
-	if ended = busy >= max(leastSample, roundTripsSample*roundTrip); ended || len(w.start) == 0 {
+	if ended = busy >= max(leastSample*time.Duration(w.count), roundTripsSample*roundTrip); ended || len(w.start) == 0 {
 		w.start, w.started = append(w.start[:0], stats[:w.count]...), w.looked
 	}
 	return float64(bytes) / busy.Seconds(), ended

@@ -11,8 +11,12 @@ import (
 	"lccl/internal/clock"
 )
 
-// passesPerLook is how often a busy Endpoint looks at the clock.
-const passesPerLook = 16
+const (
+	// passesPerLook is how often a busy Endpoint looks at the clock.
+	passesPerLook = 16
+	// distant is the round trip beside which waking from a sleep costs nothing, so that polling only takes a core from the program.
+	distant = 500 * time.Microsecond
+)
 
 // An Endpoint is a [transport.Endpoint] over a Node's links for [Collectives]. Each tag has links of its
 // own, so that TCP's window is all the flow control there is, and no stream can hold up another.
@@ -20,6 +24,8 @@ type Endpoint struct {
 	stream.Queues
 	// Stripes is the most on which it sends one stream. It is set before any is used.
 	Stripes int
+	// Distance is the round trip to other hosts, once that is known.
+	Distance time.Duration
 
 	node       *Node
 	manner     spin.Manner
@@ -59,7 +65,6 @@ func (e *Endpoint) Close() {
 
 // Progress implements [transport.Endpoint].
 func (e *Endpoint) Progress(p *spin.Patience) (ended bool, err error) {
-	ready := func() bool { return e.woken.Load() || e.Pump() }
 	for passes := 1; ; passes++ {
 		moved := e.Pump()
 		switch {
@@ -70,7 +75,7 @@ func (e *Endpoint) Progress(p *spin.Patience) (ended bool, err error) {
 		case moved:
 			continue
 		}
-		if !e.manner.Poll(p, ready) {
+		if !e.poll(p) {
 			if awake, err := e.sleep(p); !awake {
 				return false, err
 			}
@@ -82,6 +87,16 @@ func (e *Endpoint) Progress(p *spin.Patience) (ended bool, err error) {
 			return false, nil
 		}
 	}
+}
+
+// poll waits briefly without sleeping, and reports whether a link may be ready. It asks
+// the kernel about the sockets rather than reading them, which would lock out what is arriving.
+func (e *Endpoint) poll(p *spin.Patience) bool {
+	if e.Distance > distant {
+		return false
+	}
+	e.watch()
+	return e.manner.Poll(p, func() bool { return e.waiter.Wait(0) })
 }
 
 // sleep waits until a link may be ready. It returns false if there is no point in trying them again.
@@ -96,18 +111,24 @@ func (e *Endpoint) sleep(p *spin.Patience) (again bool, err error) {
 	if trouble != nil || nap <= 0 {
 		return false, trouble
 	}
-	e.watch()
+	if e.watch() {
+		nap = min(nap, stripe.RetryEvery)
+	}
 	e.waiter.Wait(nap)
 	return true, nil
 }
 
-func (e *Endpoint) watch() {
+// watch has the waiter watch the busy streams, and reports whether any is throttled.
+func (e *Endpoint) watch() (throttled bool) {
 	e.links = e.links[:0]
 	for conn := range e.Busy {
-		in, out := conn.(*stripe.Stream).Current()
+		s := conn.(*stripe.Stream)
+		in, out := s.Current()
+		throttled = throttled || s.Throttled()
 		e.links = append(e.links, in.(stripeConn).Link, out.(stripeConn).Link)
 	}
 	e.waiter.Watch(e.links)
+	return throttled
 }
 
 // RoundTrip implements [transport.Endpoint].

@@ -26,6 +26,7 @@ type socket struct {
 	// The kernel is given pointers to these, so they cannot be on a stack.
 	message unix.Msghdr
 	vectors [2]unix.Iovec
+	short   [512]byte
 }
 
 func detach(conn syscall.Conn) (*socket, error) {
@@ -60,15 +61,22 @@ func (s *socket) widenWindow() {
 }
 
 func (s *socket) write(header, payload []byte) (int, error) {
+	// Without MSG_NOSIGNAL, a peer's death would end a host process that has not ignored SIGPIPE.
+	if len(header)+len(payload) <= len(s.short) { // copying costs less than the kernel's handling of vectors
+		size := copy(s.short[:], header) + copy(s.short[len(header):], payload)
+		return result(unix.Syscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(&s.short)), uintptr(size), unix.MSG_NOSIGNAL, 0, 0))
+	}
+	defer clear(s.vectors[:])
 	for i, part := range [...][]byte{header, payload} {
 		s.vectors[i].Base = unsafe.SliceData(part)
 		s.vectors[i].SetLen(len(part))
 	}
 	s.message.Iov = &s.vectors[0]
 	s.message.SetIovlen(len(s.vectors))
-	// Without MSG_NOSIGNAL, a peer's death would end a host process that has not ignored SIGPIPE.
-	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.message)), unix.MSG_NOSIGNAL)
-	s.vectors = [2]unix.Iovec{}
+	return result(unix.Syscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.message)), unix.MSG_NOSIGNAL))
+}
+
+func result(n, _ uintptr, errno unix.Errno) (int, error) {
 	if errno != 0 {
 		return 0, errno
 	}
@@ -92,7 +100,7 @@ func (s *socket) read(dst []byte) (int, error) {
 }
 
 func (s *socket) receive(dst []byte) (int, error) {
-	switch n, err := unix.Read(s.fd, dst); {
+	switch n, err := result(unix.Syscall6(unix.SYS_RECVFROM, uintptr(s.fd), uintptr(unsafe.Pointer(unsafe.SliceData(dst))), uintptr(len(dst)), 0, 0, 0)); {
 	case err != nil:
 		return 0, err
 	case n == 0:

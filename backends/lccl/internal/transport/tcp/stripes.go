@@ -11,7 +11,7 @@ import (
 // Stream returns one of the streams to peer for purpose, which are numbered from 0. It takes over
 // the links that carry it, of which it uses at most that many for sending. It is called once for each.
 func (n *Node) Stream(peer int, purpose Purpose, number, most int) *stripe.Stream {
-	return stripe.New(peer, most, func(i int) stripe.Conn {
+	return stripe.New(most, func(i int) stripe.Conn {
 		return stripeConn{n.Link(peer, purpose.Numbered(number*stripe.Most+i))}
 	})
 }
@@ -27,9 +27,12 @@ func (c stripeConn) Connected() bool {
 	return connected
 }
 
-func (c stripeConn) Unsent() (bytes int) {
+func (c stripeConn) Unsent() int         { return c.queued(unix.SIOCOUTQNSD) }
+func (c stripeConn) Unacknowledged() int { return c.queued(unix.SIOCOUTQ) }
+
+func (c stripeConn) queued(request uint) (bytes int) {
 	if fd, connected := c.Descriptor(); connected {
-		bytes, _ = unix.IoctlGetInt(fd, unix.SIOCOUTQNSD)
+		bytes, _ = unix.IoctlGetInt(fd, request)
 	}
 	return bytes
 }
