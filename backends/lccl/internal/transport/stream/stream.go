@@ -1,6 +1,3 @@
-// Package stream moves buffers through byte streams that never block, a step at
-// a time. Elements that lie side by side go straight from and into their memory;
-// others pass through a small scratch area.
 package stream
 
 import "lccl/backends"
