@@ -66,7 +66,7 @@ func (e *Executor) Close() {
 	defer e.mu.Unlock()
 	e.closed, e.planner = true, nil
 	e.failed.Store(true)
-	e.pipeline.close(e.Host)
+	e.release(e.Host)
 }
 
 // Needs reports whether peers may still need what was sent with tag. Any goroutine may call it.
@@ -117,7 +117,7 @@ func (e *Executor) Rewind() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.begun, e.active = nil, 0
-	e.pipeline.rewind()
+	e.forget()
 	e.rewound.Store(true)
 }
 

@@ -65,16 +65,16 @@ func (ph *phase) awaitedHost() *intrahost.Lockstep {
 	return nil
 }
 
-// rewind forgets every segment.
-func (pl *pipeline) rewind() {
+// forget drops every segment, and goes on with other streams and another bus.
+func (pl *pipeline) forget() {
 	pl.phases = [plan.Phases]phase{plan.Deliver: {host: pl.phases[plan.Deliver].host}}
 	pl.offering, pl.made, pl.firstTag = nil, len(pl.spare), plan.Tags
 	pl.staging.release()
 	pl.inbox.release()
 }
 
-// close frees all but first, which is the Executor's caller's.
-func (pl *pipeline) close(first *intrahost.Lockstep) {
+// release frees all but first, which is the Executor's caller's.
+func (pl *pipeline) release(first *intrahost.Lockstep) {
 	for i := range pl.phases {
 		if host := pl.phases[i].host; host != nil && host != first {
 			host.Close()
