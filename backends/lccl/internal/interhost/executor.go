@@ -44,6 +44,8 @@ type Executor struct {
 	closed bool
 
 	planner *plan.Planner
+	// dataWindow bounds the segments under way that are not agreements.
+	dataWindow int
 	pipeline
 	// stalledSince is when a step was last taken, if the pipeline has been waiting for this host since.
 	stalledSince clock.Instant
@@ -51,14 +53,19 @@ type Executor struct {
 
 // New returns an Executor, which must be closed.
 func New(c Config) *Executor {
-	e := &Executor{Config: c, planner: plan.NewPlanner(c.Placement, c.Tuning, c.Rank)}
+	e := &Executor{Config: c, planner: plan.NewPlanner(c.Placement, c.Tuning, c.Rank), dataWindow: c.Tuning.Window}
 	e.staging.limit, e.inbox.limit = c.Tuning.Staging, c.Tuning.Inbox
 	e.phases[plan.Offer].host = c.Host
 	return e
 }
 
 // SetRoundTrip is [plan.Planner.SetRoundTrip]. No collective is under way.
-func (e *Executor) SetRoundTrip(d time.Duration) { e.planner.SetRoundTrip(d) }
+func (e *Executor) SetRoundTrip(d time.Duration) {
+	e.planner.SetRoundTrip(d)
+	if e.dataWindow = e.Tuning.Window; d < tuning.Near {
+		e.dataWindow = e.Tuning.NearWindow
+	}
+}
 
 // Close frees the scratch memory. The Endpoint is not used afterwards, and must make no more progress.
 func (e *Executor) Close() {

@@ -153,7 +153,8 @@ func TestQueuedCollectivesShareTheirRoundTrips(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			network, began := sim.New(size, sim.Options{MaxDelay: delay, BytesPerSecond: 1 << 30, Window: 1 << 20}), time.Now()
 			onSim(t, network, size, func(e *Executor) {
-				e.SetRoundTrip(0) // so that they take two steps
+				e.SetRoundTrip(delay)
+				e.planner.SetRoundTrip(0) // so that they take two steps
 				var begun []backends.Execution
 				for seq := range count {
 					begun = append(begun, begin(e, sumOf(seq+1, make([]float32, 256))))

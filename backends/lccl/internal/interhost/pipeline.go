@@ -28,6 +28,8 @@ type pipeline struct {
 	// spare has the records of segments that have been delivered, of which made exist in all.
 	spare []*segment
 	made  int
+	// data counts the segments that are not agreements.
+	data int
 
 	staging, inbox ring
 	// firstTag is added to a plan's tags.
@@ -68,7 +70,7 @@ func (ph *phase) awaitedHost() *intrahost.Lockstep {
 // forget drops every segment, and goes on with other streams and another bus.
 func (pl *pipeline) forget() {
 	pl.phases = [plan.Phases]phase{plan.Deliver: {host: pl.phases[plan.Deliver].host}}
-	pl.offering, pl.made, pl.firstTag = nil, len(pl.spare), plan.Tags
+	pl.offering, pl.made, pl.data, pl.firstTag = nil, len(pl.spare), 0, plan.Tags
 	pl.staging.release()
 	pl.inbox.release()
 }
@@ -88,7 +90,7 @@ func (pl *pipeline) release(first *intrahost.Lockstep) {
 
 // admit puts the next segment in the pipeline, if there is one and it has room.
 func (e *Executor) admit() bool {
-	if len(e.spare) == 0 && e.made == e.Tuning.Window {
+	if len(e.spare) == 0 && e.made == e.Tuning.Window || e.offering != nil && e.data >= e.dataWindow {
 		return false
 	}
 	o := e.offering
@@ -106,6 +108,9 @@ func (e *Executor) admit() bool {
 	last := len(e.spare) - 1
 	s := e.spare[last]
 	s.Segment, s.of, s.isAgreement, e.spare = o.plan.Segment(o.offered), o, o.offered == 0, e.spare[:last]
+	if !s.isAgreement {
+		e.data++
+	}
 	if o.offered, e.offering = o.offered+1, o; o.offered == o.plan.Segments {
 		e.offering = nil
 	}
@@ -177,7 +182,9 @@ func (e *Executor) leave(number plan.Phase, s *segment) {
 		return
 	}
 	e.staging.giveBack(s.staging)
-	s.of.delivered++
+	if s.of.delivered++; !s.isAgreement {
+		e.data--
+	}
 	*s = segment{}
 	e.spare = append(e.spare, s)
 }

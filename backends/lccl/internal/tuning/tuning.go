@@ -2,6 +2,7 @@ package tuning
 
 import (
 	"math/bits"
+	"time"
 
 	"lccl/backends/lccl/internal/p2p"
 	"lccl/backends/lccl/internal/shm"
@@ -60,6 +61,9 @@ type Table struct {
 	Segment int
 	// Staging and Inbox bound the scratch memory of the segments that are under way, and Window their number.
 	Staging, Inbox, Window int
+	// NearWindow bounds those that carry a large operation's data, if the round trip is under [Near].
+	// That many fill such a network, and more would only push each other's bytes out of the caches.
+	NearWindow int
 	// WireRate is what a network is assumed to move in a second, for weighing more
 	// bytes against another step. It is low, so that bytes are rarely added in vain.
 	WireRate int
@@ -95,9 +99,13 @@ var Default = Table{
 	Staging:        6 << 20,
 	Inbox:          1 << 20,
 	Window:         64,
+	NearWindow:     2,
 	WireRate:       125e6,
 	Stripes:        16,
 }
+
+// Near is a round trip in which a fast network moves less than a segment.
+const Near = 100 * time.Microsecond
 
 // LargestElement is the size of a complex128.
 const LargestElement = 16
