@@ -56,6 +56,10 @@ func currentPlace() *Place {
 	if entered.count.Load() == 0 {
 		return nil
 	}
+	// Without the lock, this goroutine could lose its thread to a callback after asking for the
+	// thread's id, and would then take that callback's place for its own.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	p, _ := entered.places.Load(unix.Gettid())
 	place, _ := p.(*Place)
 	return place
