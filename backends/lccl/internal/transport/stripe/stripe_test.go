@@ -55,12 +55,14 @@ func (w *wire) Stats() Stats                               { return w.stats }
 // A network has a rate for its link, and one for each flow, in bytes a tick.
 type network struct {
 	link, flow int
+	distance   time.Duration // what its round trip has beyond a tick
 	wires      []*wire
 }
 
 func (n *network) open(stripe int) Conn {
 	for len(n.wires) <= stripe {
-		n.wires = append(n.wires, &wire{random: rand.New(rand.NewPCG(1, uint64(len(n.wires)))), stats: Stats{RoundTrip: tick, LeastRoundTrip: tick}})
+		stats := Stats{RoundTrip: tick + n.distance, LeastRoundTrip: tick + n.distance}
+		n.wires = append(n.wires, &wire{random: rand.New(rand.NewPCG(1, uint64(len(n.wires)))), stats: stats})
 	}
 	return n.wires[stripe]
 }
@@ -129,9 +131,18 @@ func TestAStreamKeepsTheStripesThatHelp(t *testing.T) {
 	}
 }
 
+func TestAFarStreamKeepsItsFirstStripesThoughOneFillsTheLink(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := &network{link: 64 << 10, flow: 64 << 10, distance: 30 * time.Millisecond}
+		w := n.carry(t, Most, 4<<20, 256<<10).width
+		assert.Equal(t, steady, w.state)
+		assert.Equal(t, 8, w.count)
+	})
+}
+
 func TestSmallMessagesKeepOneConnection(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		n := &network{link: 64 << 10, flow: 4 << 10}
+		n := &network{link: 64 << 10, flow: 4 << 10, distance: 30 * time.Millisecond}
 		n.carry(t, Most, 1<<20, 4<<10)
 		assert.Len(t, n.wires, 1)
 	})
@@ -170,6 +181,9 @@ func (p *path) Write(header, payload []byte) (int, error) {
 }
 
 func (p *path) Unacknowledged() int { return p.onItsWay }
+
+// Connected keeps the stream on its first stripe.
+func (p *path) Connected() bool { return false }
 
 func TestTheWindowFollowsTheQueueAndThePeer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

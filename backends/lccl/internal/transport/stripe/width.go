@@ -16,6 +16,9 @@ const (
 	fastEnough = 1.5e9
 	// sameMachine is a round trip too short for a real wire. Only the cores limit such a link, and stripes add to their work.
 	sameMachine = 25 * time.Microsecond
+	// far is a round trip at which the first stripes need no trial. A connection that has been idle for a fifth of a second
+	// starts again from ten packets, and takes a round trip to double that. Trials compare the best rates, and so miss it.
+	far = 5 * time.Millisecond
 	// lookEvery bounds the system calls that are made for measuring.
 	lookEvery = time.Millisecond
 	// A sample lasts for at least this busy time for each stripe, since more are noisier, and this many round trips.
@@ -49,6 +52,8 @@ type width struct {
 	start []Stats
 	// queued is set if the sample has seen data waiting for a real network, here or in its queues.
 	queued bool
+	// isFar is set if the least round trip is at least far.
+	isFar bool
 }
 
 type state uint8
@@ -77,6 +82,9 @@ func (w *width) review(stripe func(int) Conn) int {
 		w.decide(rate)
 		w.queued = false
 	}
+	if w.isFar && w.count == 1 {
+		w.state, w.other = connecting, min(growth, w.most)
+	}
 	if w.state == connecting {
 		w.awaitConnections(stripe)
 	}
@@ -88,7 +96,10 @@ func (w *width) awaitConnections(stripe func(int) Conn) {
 	for i := w.count; i < w.other; i++ {
 		connected = stripe(i).Connected() && connected
 	}
-	if connected {
+	switch {
+	case connected && w.isFar && w.count == 1:
+		w.count, w.state, w.left, w.start = w.other, steady, len(w.recent), w.start[:0]
+	case connected:
 		w.count, w.other, w.state, w.left, w.start = w.other, w.count, trying, trialSamples, w.start[:0]
 	}
 }
@@ -108,6 +119,7 @@ func (w *width) sample(stripe func(int) Conn) (rate float64, ended bool) {
 			bytes, busy = bytes+s.Acknowledged-w.start[i].Acknowledged, max(busy, s.Busy-w.start[i].Busy)
 		}
 	}
+	w.isFar = roundTrip >= far
 	busy = min(busy, w.looked.Sub(w.started))
 	if ended = busy >= max(leastSample*time.Duration(w.count), roundTripsSample*roundTrip); ended || len(w.start) == 0 {
 		w.start, w.started = append(w.start[:0], stats[:w.count]...), w.looked
