@@ -24,3 +24,13 @@ lccl_status lccl_work_pause(lccl_work work, lccl_pause *pause) {
 }
 
 lccl_status lccl_pause_end(lccl_pause pause) { ENTER_GO(lcclgo_pause_end(pause)); }
+
+lccl_status lccl_reconfigure_handle(int global_rank, char *handle) {
+  ENTER_GO(lcclgo_reconfigure_handle(global_rank, handle));
+}
+
+lccl_status lccl_reconfigure_members(const char *own, const char *const *handles,
+                                     size_t num_handles, int *rank, int *global_ranks) {
+  ENTER_GO(lcclgo_reconfigure_members(own, OR_NULL(handles, num_handles), num_handles, rank,
+                                      OR_NULL(global_ranks, num_handles)));
+}

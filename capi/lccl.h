@@ -706,6 +706,17 @@ lccl_status lccl_place_leave(lccl_place place);
 lccl_status lccl_work_pause(lccl_work work, lccl_pause *pause);
 lccl_status lccl_pause_end(lccl_pause pause);
 
+#define LCCL_RECONFIGURE_HANDLE_SIZE 34
+
+/* Names this process for a framework that chooses a group's members anew. `handle` gets
+ * LCCL_RECONFIGURE_HANDLE_SIZE bytes with its NUL. Handles sort by `global_rank`. */
+lccl_status lccl_reconfigure_handle(int global_rank, char *handle);
+
+/* Checks the chosen members' `handles`. `*rank` is the position of `own` among them. Each of
+ * `global_ranks` is that member's, or all are -1 if several members have the same. */
+lccl_status lccl_reconfigure_members(const char *own, const char *const *handles,
+                                     size_t num_handles, int *rank, int *global_ranks);
+
 /* Diagnosis --------------------------------------------------------------- */
 
 /* Writes the last operations of each of this process's groups into `directory`,

@@ -152,6 +152,19 @@ func ints[T C.int | C.int64_t](p **T, n C.size_t, name string) ([]int, error) {
 	return copied, err
 }
 
+// texts returns a copy of the caller's n strings at first. Errors call them all name, and one of them element.
+func texts(first **C.char, n C.size_t, name, element string) ([]string, error) {
+	pointers, err := array(&first, n, name)
+	copied := make([]string, len(pointers))
+	for i, text := range pointers {
+		if text == nil {
+			return nil, null(element)
+		}
+		copied[i] = C.GoString(text)
+	}
+	return copied, err
+}
+
 // forever is more than a century, and can still be added to a time.
 const forever = time.Duration(math.MaxInt64 / 2)
 

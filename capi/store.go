@@ -137,16 +137,9 @@ func withKeys(
 				return null("a pointer for the result")
 			}
 		}
-		pointers, err := array(&first, n, "keys")
+		keys, err := texts(first, n, "keys", "a key")
 		if err != nil {
 			return err
-		}
-		keys := make([]string, len(pointers))
-		for i, key := range pointers {
-			if key == nil {
-				return null("a key")
-			}
-			keys[i] = C.GoString(key)
 		}
 		return withTimeout(timeout, func(ctx context.Context) error { return call(ctx, s, keys) })
 	})

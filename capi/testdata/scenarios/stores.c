@@ -211,3 +211,22 @@ void status_names(void) {
   CHECK(!strcmp(lccl_status_name(LCCL_ERROR_TIMEOUT), "LCCL_ERROR_TIMEOUT"));
   CHECK(strstr(lccl_status_name(-1), "unknown") != NULL);
 }
+
+void reconfiguring(void) {
+  char own[LCCL_RECONFIGURE_HANDLE_SIZE], other[LCCL_RECONFIGURE_HANDLE_SIZE];
+  OK(lccl_reconfigure_handle(7, own));
+  OK(lccl_reconfigure_handle(3, other));
+  CHECK(strlen(own) == LCCL_RECONFIGURE_HANDLE_SIZE - 1);
+  const char *handles[] = {other, own, NULL};
+  int rank, ranks[3];
+  OK(lccl_reconfigure_members(own, handles, 2, &rank, ranks));
+  CHECK(rank == 1 && ranks[0] == 3 && ranks[1] == 7);
+  OK(lccl_reconfigure_handle(7, other));
+  OK(lccl_reconfigure_members(other, handles, 2, &rank, ranks));
+  CHECK(rank == 0 && ranks[0] == -1 && ranks[1] == -1);
+
+  INVALID(lccl_reconfigure_handle(7, NULL), "handle is null");
+  INVALID(lccl_reconfigure_members(own, handles, 1, &rank, ranks), "own handle");
+  INVALID(lccl_reconfigure_members(own, handles, 3, &rank, ranks), "a handle is null");
+  INVALID(lccl_reconfigure_members(own, handles, 2, &rank, NULL), "global_ranks is null");
+}
