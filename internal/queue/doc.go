@@ -6,7 +6,7 @@
 // has taken a fifo advances its oldest task, which is one of three:
 //
 //   - The caller that issues the task, if the fifo is free: for a [Slice] if the call is synchronous, and
-//     for some microseconds if it is not and a waiter is expected. A call that ends there allocates nothing.
+//     for some microseconds if it is not and a waiter is expected. A synchronous call that ends there allocates no task.
 //   - A caller that waits for the task, which saves two hand-overs.
 //   - Otherwise the fifo's goroutine, which exists only while there is something to run. Messages
 //     that no caller waits for share one goroutine instead.

@@ -5,13 +5,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"lccl/backends/lccl/internal/transport/stream"
-
 	"lccl/backends"
 	"lccl/backends/lccl/internal/membership"
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport"
 	"lccl/backends/lccl/internal/transport/ofi"
+	"lccl/backends/lccl/internal/transport/stream"
 	"lccl/backends/lccl/internal/transport/tcp"
 )
 

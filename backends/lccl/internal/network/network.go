@@ -75,6 +75,7 @@ func (n *Network) Wake() {
 func (n *Network) Close() {
 	if n.Node != nil {
 		n.Announce(nil)
+		n.Watcher.Close()
 		n.carrier().close()
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/fingerprint"
 	"lccl/backends/lccl/internal/membership"
+	"lccl/backends/lccl/internal/transport/eventfd"
 	"lccl/backends/lccl/internal/transport/tcp"
 	"lccl/internal/poll"
 	"lccl/internal/ranks"
@@ -24,12 +25,12 @@ func New(c Config) (n *Network, err error) {
 	if n.Endpoint, err = tcp.NewEndpoint(c.Node, n.manner, n.Probe, membership.ProbeEvery); err != nil {
 		return nil, err
 	}
-	waiter, err := tcp.NewWaiter()
+	event, err := eventfd.New()
 	if err != nil {
 		n.Endpoint.Close()
 		return nil, err
 	}
-	n.use(&sockets{network: n, waiter: waiter})
+	n.use(&sockets{network: n, event: event})
 	size := c.Placement.Size()
 	silence := membership.Silence{Limit: c.Node.Silence, EvenIfIdle: c.Node.SilenceSet}
 	n.Watcher = membership.NewWatcher(c.Rank, size, c.Placement.WatchLists(c.Rank), silence, caller{c.Node}, events{n})

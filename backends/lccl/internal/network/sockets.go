@@ -7,6 +7,7 @@ import (
 	"lccl/backends/lccl/internal/membership"
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport"
+	"lccl/backends/lccl/internal/transport/eventfd"
 	"lccl/backends/lccl/internal/transport/stream"
 	"lccl/backends/lccl/internal/transport/stripe"
 	"lccl/backends/lccl/internal/transport/tcp"
@@ -15,7 +16,7 @@ import (
 // sockets is the carrier over TCP, on which every group starts.
 type sockets struct {
 	network *Network
-	waiter  *tcp.Waiter
+	event   *eventfd.Event
 	streams sync.Map    // of messages, by peer
 	links   []*tcp.Link // scratch for the goroutine that moves messages
 }
@@ -50,8 +51,8 @@ func (s *sockets) await(mark uint32, p *spin.Patience) bool {
 	if s.links = n.Node.Links(s.links[:0], tcp.Messages); len(s.links) == 0 {
 		return n.awaitBell(mark, p)
 	}
-	s.waiter.Watch(s.links)
-	if n.manner.Poll(p, func() bool { return n.Bus.Bell() != mark || s.waiter.Wait(0) }) {
+	tcp.Watch(s.event, s.links)
+	if n.manner.Poll(p, func() bool { return n.Bus.Bell() != mark || s.event.Wait(0) }) {
 		return true
 	}
 	// No thread can sleep on a futex and on sockets at once, so a second one rings the bell for them.
@@ -63,12 +64,12 @@ func (s *sockets) await(mark uint32, p *spin.Patience) bool {
 	}
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
-		if s.waiter.Wait(d) {
+		if s.event.Wait(d) {
 			n.Nudge()
 		}
 	})
 	n.Bus.SleepOnBell(mark, d)
-	s.waiter.Wake()
+	s.event.Signal()
 	watcher.Wait()
 	return false
 }
@@ -98,8 +99,7 @@ func (s *sockets) wake()                        { s.network.Endpoint.Wake() }
 func (s *sockets) leave() {}
 
 func (s *sockets) close() {
-	s.network.Watcher.Close()
 	s.network.Node.Disconnect()
 	s.network.Endpoint.Close()
-	s.waiter.Close()
+	s.event.Close()
 }

@@ -57,10 +57,5 @@ func (m medium) Attend(stalled time.Duration) {
 }
 
 func (m medium) Sleep(nap, _ time.Duration) {
-	m.node.Sleep(nap, func(d time.Duration) {
-		select {
-		case <-m.changed:
-		case <-time.After(d):
-		}
-	})
+	m.node.Sleep(nap, func(d time.Duration) { await(m.changed, d) })
 }

@@ -86,6 +86,6 @@ func (n *Node) Close() {
 	for _, s := range n.streams {
 		scratch.Release(s.backlog)
 	}
-	n.alarm.close()
+	n.alarm.event.Close()
 	n.provider, n.streams, n.buffers = nil, nil, buffers{}
 }

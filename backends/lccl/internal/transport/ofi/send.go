@@ -87,7 +87,12 @@ func (s *Stream) post(b *buffer, asks bool) bool {
 	}
 	b.posted, b.due = true, false
 	s.sending++
-	s.told, s.asks, s.isAsked = s.state, s.asks && !isLatest, s.isAsked && s.answer > s.state.received
+	if s.told = s.state; isLatest { // a question behind an older message would not cover those that follow it
+		s.asks = false
+	}
+	if s.canAnswer() {
+		s.isAsked = false
+	}
 	return true
 }
 
@@ -125,9 +130,15 @@ func (s *Stream) pay() bool {
 		}
 	}
 	s.resending = false
-	owes := s.state.read-s.told.read >= uint64(s.node.Window+1)/2 || s.asks || s.isAsked && s.answer <= s.state.received
-	return !owes || s.send(nil, nil, nil) != nil
+	hasMadeRoom := s.state.read-s.told.read >= uint64(s.node.Window+1)/2
+	if hasMadeRoom || s.asks || s.canAnswer() {
+		return s.send(nil, nil, nil) != nil
+	}
+	return true
 }
+
+// canAnswer reports whether the peer wants a report, and all has come that it has asked about.
+func (s *Stream) canAnswer() bool { return s.isAsked && s.answer <= s.state.received }
 
 // settle sends what the stream owes, now or at a later poll.
 func (s *Stream) settle() {

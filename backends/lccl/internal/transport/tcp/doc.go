@@ -16,5 +16,5 @@
 // The node does not judge whether a peer that does not answer has ended: its [Handler] does.
 //
 // A link's user drives it on its own thread, without blocking and without Go's poller, or else through a [Pipe].
-// Any goroutine may call a Node or a Link, but one at a time writes a Link, or uses a [Waiter] or an Endpoint.
+// Any goroutine may call a Node or a Link, but one at a time writes a Link, or uses an Endpoint.
 package tcp

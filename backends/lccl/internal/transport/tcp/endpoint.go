@@ -5,6 +5,7 @@ import (
 
 	"lccl/backends/lccl/internal/spin"
 	"lccl/backends/lccl/internal/transport"
+	"lccl/backends/lccl/internal/transport/eventfd"
 	"lccl/backends/lccl/internal/transport/stream"
 	"lccl/backends/lccl/internal/transport/stripe"
 )
@@ -23,17 +24,17 @@ type Endpoint struct {
 
 	node   *Node
 	manner spin.Manner
-	waiter *Waiter
+	event  *eventfd.Event
 	links  []*Link // scratch
 }
 
 // NewEndpoint returns an Endpoint, which must be closed. Its Wake is also for the Node's [Handler.Changed].
 func NewEndpoint(node *Node, manner spin.Manner, probe func() error, probeEvery time.Duration) (*Endpoint, error) {
-	waiter, err := NewWaiter()
+	event, err := eventfd.New()
 	if err != nil {
 		return nil, err
 	}
-	e := &Endpoint{node: node, manner: manner, waiter: waiter}
+	e := &Endpoint{node: node, manner: manner, event: event}
 	e.Medium, e.Probe, e.ProbeEvery = medium{e}, probe, probeEvery
 	e.Open = func(peer int, tag transport.Tag) stream.Conn {
 		return node.Stream(peer, Collectives, int(tag), e.Limits)
@@ -43,7 +44,7 @@ func NewEndpoint(node *Node, manner spin.Manner, probe func() error, probeEvery 
 
 // Close lets go of the buffers that are posted. No other call may be running or follow.
 func (e *Endpoint) Close() {
-	e.waiter.Close()
+	e.event.Close()
 	e.Queues = stream.Queues{}
 }
 
@@ -59,7 +60,7 @@ func (e *Endpoint) RoundTrip() (longest time.Duration) {
 type medium struct{ *Endpoint }
 
 func (m medium) Poll() bool { return false }
-func (m medium) Ring()      { m.waiter.Wake() }
+func (m medium) Ring()      { m.event.Signal() }
 
 // Prepare forgets what the links wanted before the last try.
 func (m medium) Prepare() { m.watch() }
@@ -70,7 +71,7 @@ func (m medium) Spin(p *spin.Patience) bool {
 		return false
 	}
 	m.watch()
-	return m.manner.Poll(p, func() bool { return m.waiter.Wait(0) })
+	return m.manner.Poll(p, func() bool { return m.event.Wait(0) })
 }
 
 func (m medium) Attend(time.Duration) {
@@ -84,10 +85,10 @@ func (m medium) Sleep(nap, stalled time.Duration) {
 		// Acknowledgements that have long been missing wait for a late rank, whose own bytes will end the sleep.
 		nap = min(nap, max(stripe.RetryEvery, stalled/16))
 	}
-	m.waiter.Wait(nap)
+	m.event.Wait(nap)
 }
 
-// watch has the waiter watch the busy streams, and reports whether any is throttled.
+// watch has the event watch the busy streams, and reports whether any is throttled.
 func (e *Endpoint) watch() (throttled bool) {
 	e.links = e.links[:0]
 	for conn := range e.Busy {
@@ -96,6 +97,6 @@ func (e *Endpoint) watch() (throttled bool) {
 		throttled = throttled || s.Throttled()
 		e.links = append(e.links, in.(*Link), out.(*Link))
 	}
-	e.waiter.Watch(e.links)
+	Watch(e.event, e.links)
 	return throttled
 }
