@@ -31,8 +31,7 @@ var scenarios = map[string]int{
 	"every_store": 1, "closing_a_store_releases_its_waiters": 1, "bad_store_calls": 1, "status_names": 1,
 	"tracing": 3, "bad_trace_calls": 1, "surveying": 2,
 	"late_callback": 2, "shared_outputs": 2, "destroying": 2, "places": 2, "pausing": 2, "finishing_at_once": 2,
-	"reconfiguring":     1,
-	"description":       1,
+	"description": 1, "reconfiguring": 1,
 	"symmetric_windows": 3, "registered_windows": 3, "bad_window_calls": 2, "window_of_a_dead_rank": 3, "permuting": 3,
 	"gpu_operations": 3, "gpu_refusals": 2, "gpu_interruption": 2, "gpu_launch_options": 2,
 }
