@@ -11,12 +11,19 @@ import (
 	"lccl/backends"
 	"lccl/internal/cuda"
 	"lccl/internal/gpusim"
+	"lccl/internal/subprocess"
 )
 
 // capture returns each rank's graph of a collective in place, on the first count bytes of its memory.
 func (w *world) capture(op backends.Op, memory []cuda.Pointer, count int) []*gpusim.Graph {
+	graphs, errs := w.tryCapture(op, memory, count)
+	require.NoError(w.t, errors.Join(errs...))
+	return graphs
+}
+
+func (w *world) tryCapture(op backends.Op, memory []cuda.Pointer, count int) ([]*gpusim.Graph, []error) {
 	graphs := make([]*gpusim.Graph, len(w.ranks))
-	require.NoError(w.t, errors.Join(w.each(func(r *rank) error {
+	return graphs, w.each(func(r *rank) error {
 		buffer, err := backends.DeviceMemory(uintptr(memory[r.Rank()]), count, backends.Uint8)
 		if err != nil {
 			return err
@@ -32,13 +39,11 @@ func (w *world) capture(op backends.Op, memory []cuda.Pointer, count int) []*gpu
 			}
 		})
 		return err
-	})...))
-	return graphs
+	})
 }
 
 // connectedPair returns two ranks that are connected, and size bytes for each, of its rank plus one.
 func connectedPair(t *testing.T, size int) (w *world, memory []cuda.Pointer) {
-	gpusim.Need(t, gpusim.Kernels)
 	w = newWorld(t, nil, 0, 1)
 	w.requireSum(w.start(), 21)
 	for i, r := range w.ranks {
@@ -77,6 +82,26 @@ func TestRanksThatReplayDifferentGraphsWriteWithinTheirBuffers(t *testing.T) {
 	root.gpu.Must(root.stream.Synchronize)
 	other.gpu.Must(other.stream.Synchronize)
 	require.Equal(t, bytes.Repeat([]byte{2}, long-short), other.gpu.Read(memory[1].Add(short), long-short))
+}
+
+// PyTorch's own NCCL backend shares the library, which then keeps its default of registering buffers.
+func TestACaptureIsRefusedOnceNCCLRegistersBuffersUnasked(t *testing.T) {
+	gpusim.Need(t, gpusim.NCCL)
+	if !subprocess.Alone(t) {
+		return
+	}
+	w, memory := connectedPair(t, 1)
+	gpusim.NCCL.Call("sim_nccl_capture_elsewhere")
+	_, errs := w.tryCapture(allReduce, memory, 1)
+	requireFaults(t, errs, backends.ErrUnsupported, "start the job with NCCL_GRAPH_REGISTER=0")
+	w.requireSum(w.start(), 21)
+}
+
+func TestAUserMayChooseToRegisterBuffers(t *testing.T) {
+	gpusim.Need(t, gpusim.NCCL)
+	if subprocess.Alone(t, "NCCL_GRAPH_REGISTER=1") {
+		TestReplaysMixWithOtherOperations(t)
+	}
 }
 
 // NCCL's abort and finalize both wait until the graphs are gone.

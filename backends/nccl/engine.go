@@ -77,7 +77,6 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 	e.launching.Store(true)
 	if op.Captured {
 		e.captured = true
-		unregistered()
 	}
 	// Under capture NCCL may pick another algorithm than it would otherwise.
 	if op.Captured || e.mayConnect() {
@@ -90,12 +89,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 }
 
 // CheckCapture implements [gpu.Capturer]: NCCL can capture all that it can run.
-func (e *engine) CheckCapture(*backends.Op) error { return nil }
-
-// unregistered keeps NCCL from registering the buffers of a graph. A peer writes straight into a registered
-// buffer, as much as it has itself, so ranks that replayed different graphs would write beyond one. Otherwise
-// each rank's kernel alone writes its outputs, by its own count. NCCL reads the variable at the first capture.
-var unregistered = sync.OnceFunc(func() { cuda.DefaultEnv("NCCL_GRAPH_REGISTER", "0") })
+func (e *engine) CheckCapture(*backends.Op) error { return captureRefusal() }
 
 // mayConnect reports whether launching the group may wait for another rank. The next time, it will not.
 func (e *engine) mayConnect() (may bool) {

@@ -46,7 +46,7 @@ func within(t *testing.T, limit time.Duration) context.Context {
 
 // newBackend also fails a test that leaves anything of CUDA's or NCCL's behind.
 func newBackend(t *testing.T) backends.DeviceBackend {
-	gpusim.Need(t, gpusim.NCCL)
+	gpusim.Need(t, gpusim.Kernels, gpusim.NCCL)
 	gpusim.CheckLeaks(t)
 	t.Cleanup(func() {
 		require.Eventually(t, func() bool { return gpusim.NCCL.Call("sim_nccl_live") == 0 }, hang, time.Millisecond)

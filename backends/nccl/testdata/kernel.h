@@ -5,6 +5,12 @@
 
 #include "communicator.h"
 
+// As in NCCL, it reads the variable once, and is not exported.
+[[gnu::visibility("hidden"), gnu::noinline]] int64_t ncclParamGraphRegister() {
+  static const int64_t cache = setting("NCCL_GRAPH_REGISTER", 1);
+  return cache;
+}
+
 namespace {
 
 struct Call {
@@ -98,8 +104,7 @@ struct Kernel {
   // Gives this kernel to a graph. As with NCCL_GRAPH_MIXING_SUPPORT, the default, replays keep the
   // order.
   int capture(drv_handle graph) {
-    static const bool registers = setting("NCCL_GRAPH_REGISTER", 1) != 0;
-    registered = registers;
+    registered = ncclParamGraphRegister() != 0;
     comm->captured++;
     auto destroy = [](void *kernel) {
       std::unique_ptr<Kernel>((Kernel *)kernel)->comm->captured--;

@@ -25,6 +25,8 @@ long sim_nccl_launcher(int device);
 long sim_nccl_configured(int device, int offset);
 // Counts the communicators that have not been freed.
 long sim_nccl_live();
+// Does to the process what a capture by another user of NCCL would.
+void sim_nccl_capture_elsewhere();
 }
 
 namespace {
@@ -427,6 +429,8 @@ long sim_nccl_configured(int device, int offset) {
   Lock lock(process.mutex);
   return *(const int *)((const char *)&process.configs[device] + offset);
 }
+
+void sim_nccl_capture_elsewhere() { ncclParamGraphRegister(); }
 
 long sim_nccl_live() {
   Lock lock(process.mutex);

@@ -45,6 +45,25 @@ func TestTheRealLibraryHasEverySymbol(t *testing.T) {
 	require.Contains(t, string(header), fmt.Sprintf("#define NCCL_VERSION_CODE %d\n", library.Version))
 }
 
+func TestTheRealLibrarySaysWhatItHasReadOfGraphRegistration(t *testing.T) {
+	nvidia := gpusim.NVIDIA(t)
+	for setting, want := range map[string]bool{"": true, "0": false} {
+		t.Run("Setting"+setting, func(t *testing.T) {
+			if !subprocess.Alone(t, "LD_LIBRARY_PATH="+filepath.Join(nvidia, "lib"), "NCCL_GRAPH_REGISTER="+setting) {
+				return
+			}
+			library, err := libnccl.Load()
+			require.NoError(t, err)
+			for range 2 {
+				registers, err := library.RegistersGraphs()
+				require.NoError(t, err)
+				require.Equal(t, want, registers)
+				t.Setenv("NCCL_GRAPH_REGISTER", map[bool]string{true: "0", false: "1"}[want]) // too late
+			}
+		})
+	}
+}
+
 func TestLoadingIsTriedAgain(t *testing.T) {
 	gpusim.Need(t)
 	if !subprocess.Alone(t, "LD_LIBRARY_PATH=") {

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 
 	"lccl/backends"
 	"lccl/internal/cuda"
@@ -27,6 +28,9 @@ type Library struct {
 	Version Version
 	// CanShrink says whether it has [Comm.Revoke] and [Comm.Shrink].
 	CanShrink bool
+
+	handle unsafe.Pointer
+	path   string
 }
 
 var loaded struct {
@@ -60,7 +64,7 @@ func Load() (*Library, error) {
 		return nil, backends.Faultf(backends.ErrUnsupported, nil,
 			"lccl needs NCCL %v or later, but %s is %v", Version(C.API_CONFIG_VERSION), path, Version(version))
 	}
-	loaded.library = &Library{Version: Version(version), CanShrink: C.api_has_optional() != 0}
+	loaded.library = &Library{Version: Version(version), CanShrink: C.api_has_optional() != 0, handle: handle, path: path}
 	return loaded.library, nil
 }
 
