@@ -36,7 +36,7 @@ func apart(rank int) []string {
 }
 
 func options() devicetest.Options {
-	return devicetest.Options{New: New, Doubles: []gpusim.Double{gpusim.NCCL}, Unsupported: lacks, OwnArithmetic: true}
+	return devicetest.Options{New: New, Doubles: []gpusim.Double{gpusim.Kernels, gpusim.NCCL}, Unsupported: lacks, OwnArithmetic: true}
 }
 
 func TestConformance(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 func (e *engine) Announce(cause error) {
 	e.fail(cause)
 	if errors.Is(cause, backends.ErrClosed) {
-		e.worker.start(func() { e.pair.leave(e.device, e.rank) })
+		e.worker.start(func() { e.pair.leave(e.rank) })
 	}
 }
 
@@ -83,7 +83,8 @@ func halfOf(ctx context.Context) (context.Context, context.CancelFunc) {
 // discard frees all that the engine still has. Like the rest of this file's freeing, it runs on the worker.
 func (e *engine) discard() {
 	e.fail(backends.ErrClosed)
-	e.pair.close(e.device, e.abort)
+	e.pair.close()
+	e.abort()
 }
 
 // abort frees the communicator, and first ends any call that is blocked on it.

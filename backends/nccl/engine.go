@@ -69,7 +69,6 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 		return err
 	}
 	e.mu.Lock()
-	e.pair.begin(op) // first, so that an abort either sees the send or stops it
 	if err := cmp.Or(e.err(), e.plan(op)); err != nil {
 		e.mu.Unlock()
 		return err
@@ -77,6 +76,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 	e.launching.Store(true)
 	if op.Captured {
 		e.captured = true
+		e.pair.capture(op)
 	}
 	// Under capture NCCL may pick another algorithm than it would otherwise.
 	if op.Captured || e.mayConnect() {
@@ -145,9 +145,6 @@ func (e *engine) Launching() bool { return e.launching.Load() }
 func (e *engine) note(state error) {
 	if errors.Is(state, libnccl.ErrInProgress) {
 		return
-	}
-	if state == nil {
-		state = e.pair.launched()
 	}
 	if state != nil {
 		e.damaged = true

@@ -3,6 +3,7 @@ package nccl
 import (
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -179,11 +180,18 @@ func TestWhatAnAbortedPeerLetsEndIsNotASuccess(t *testing.T) {
 			deceived, quitter := w.ranks[0], w.ranks[1]
 			quitter.Abort(c.cause)
 			require.Error(t, sums[quitter].finish())
-			deceived.gpu.Must(deceived.stream.Synchronize)
-			require.NotEqual(t, []byte{21}, deceived.gpu.Read(sums[deceived].memory, 1))
-			requireFaults(t, []error{sums[deceived].finish()}, c.class, "rank 1", 1)
+			deceived.requireHeldUntilItHears(t, sums[deceived], c.class, 1)
 		})
 	}
+}
+
+// requireHeldUntilItHears is for a rank that another's abort has let finish an operation, and that has not looked for news since.
+func (r *rank) requireHeldUntilItHears(t *testing.T, s sum, class error, culprit int) {
+	t.Helper()
+	require.False(t, r.gpu.Finishes(r.stream, 100*time.Millisecond), "the stream has gone on with junk")
+	requireFaults(t, []error{s.finish()}, class, fmt.Sprint("rank ", culprit), culprit)
+	r.gpu.Must(r.stream.Synchronize)
+	require.Equal(t, []byte{0xFF}, r.gpu.Read(s.memory, 1))
 }
 
 func TestCloseFinalizes(t *testing.T) {

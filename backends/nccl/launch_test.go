@@ -96,7 +96,7 @@ func TestALoneSendThatIsCutShortIsNotReceived(t *testing.T) {
 	awaitCompared(t, send, receive)
 	sender.Abort(backends.Faultf(backends.ErrClosed, nil, "leaving"))
 	require.Error(t, send.finish())
-	requireFaults(t, []error{receive.finish()}, backends.ErrPeerLost, "left in the middle of a send", 0)
+	receiver.requireHeldUntilItHears(t, receive, backends.ErrPeerLost, 0)
 }
 
 func TestAWholeSendOutlastsASenderThatCutsAReceiveShort(t *testing.T) {

@@ -171,6 +171,7 @@ func TestRanksThatDifferLaunchNoNativeCollective(t *testing.T) {
 		r.meet("held")
 		_ = finish(started[0]) // the failure may overtake it
 		requireFault(t, finish(started[1]), backends.ErrMismatch, 0, 1)
+		r.Must(r.stream.Synchronize) // before the tensors are freed
 		require.Zero(t, nativeCalls())
 	})
 }
@@ -214,7 +215,7 @@ func TestADeathInsideANativeCollectiveIsAnErrorThatEndsTheWorld(t *testing.T) {
 		requireFault(t, g.try(op), backends.ErrPeerLost, 1)
 		require.Equal(t, 2, nativeCalls())
 		r.Must(r.stream.Synchronize)
-		require.Equal(t, ramp(10, 0, 1), r.values(op.Out))
+		require.Equal(t, ramp(10, -1, 0), r.values(op.Out))
 		g.close()
 		require.ErrorContains(t, alone.Connect(r.ctx), "NVSHMEM cannot be used again in this process")
 	})

@@ -220,7 +220,7 @@ func TestADeadPeerReleasesTheStream(t *testing.T) {
 
 				requireFault(t, finish(e), backends.ErrPeerLost, 1)
 				r.Must(r.stream.Synchronize)
-				require.Equal(t, ramp(count, r.me, 1), r.values(op.Out), "nothing is written without the peer's share")
+				require.Equal(t, ramp(count, -1, 0), r.values(op.Out), "a failed sum must not look like one")
 				requireFault(t, g.try(op), backends.ErrPeerLost, 1)
 
 				shrunk, err := g.DeviceCommunicator.(backends.Shrinker).Shrink(r.ctx, nil, hang)

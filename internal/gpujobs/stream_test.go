@@ -64,7 +64,9 @@ func orderAcrossStreams(r *rank, patience time.Duration) error {
 	summing := r.start(r.group, pg.AllReduce(x.Buffer, pg.Sum))
 	copying, err := r.group.Start(r.on(other, pg.AllReduceInto(copied.Buffer, x.Buffer, pg.Max)))
 	r.NoError(err)
-	r.finishes(other, patience)
+	for began := time.Now(); slices.Equal(copied.read(), blank(few)) && time.Since(began) < patience; {
+		time.Sleep(time.Millisecond)
+	}
 	r.meet()
 	release()
 	if err := errors.Join(summing.Wait(hang), copying.Wait(hang)); err != nil {

@@ -18,6 +18,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -112,6 +113,9 @@ func Env(t testing.TB, doubles ...Double) []string {
 	t.Helper()
 	if Real() {
 		return nil
+	}
+	if slices.Contains(doubles, NCCL) { // lccl puts a kernel of its own after each of NCCL's
+		doubles = append([]Double{Kernels}, doubles...)
 	}
 	var directories []string
 	for _, d := range append([]Double{Driver}, doubles...) {

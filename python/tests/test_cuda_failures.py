@@ -1,6 +1,7 @@
 """How a failure on a GPU reaches a program that is not waiting for it, under default settings."""
 
 import ctypes
+import math
 import os
 import threading
 import time
@@ -101,6 +102,29 @@ def test_the_main_thread_gets_the_exception_of_a_thread_that_has_ended(job):
         thread.start()
         thread.join()
         issued[0].tolist()
+    job.announce("done")
+
+
+@on_gpus()
+def test_a_thread_that_gets_no_exception_reads_nans(job):
+    if rank_1_stays_away(job):
+        return
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+    strided, saved = job.full(1, (6,))[::2], []
+    issued, copied = threading.Event(), threading.Event()
+
+    def save():
+        issued.wait()
+        saved.extend(strided.tolist())
+        copied.set()
+
+    threading.Thread(target=save).start()
+    with blaming(1):
+        dist.all_reduce(strided)
+        issued.set()
+        strided.tolist()
+    assert copied.wait(PATIENCE)
+    assert [math.isnan(value) for value in saved] == [True] * 3
     job.announce("done")
 
 

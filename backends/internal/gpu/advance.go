@@ -135,8 +135,8 @@ func (e *execution) route() (*slot, error) {
 
 func (e *execution) enqueue(engine Engine) (err error) {
 	l, stream := e.link, e.flattener.stream
-	if e.op.Kind.IsCollective() && l.prechecker != nil {
-		l.prechecker.submit(e.op, &e.agreed)
+	if err := e.takeGate(); err != nil {
+		return err
 	}
 	if e.op.Access == nil && l.tail != nil && l.tailStream != stream {
 		if err := stream.Wait(l.tail.Event); err != nil {
@@ -160,10 +160,8 @@ func (e *execution) seal() (err error) {
 	if err := e.flattener.finish(true); err != nil {
 		return err
 	}
-	if e.op.Access == nil && e.op.Kind != backends.Send && e.comm.Size() > 1 {
-		if err := e.comm.streamFlags.place(&e.agreed, stream); err != nil {
-			return err
-		}
+	if err := e.placeGate(); err != nil {
+		return err
 	}
 	if e.end, err = e.comm.marks.record(stream); err != nil {
 		return err
@@ -191,6 +189,9 @@ func (e *execution) tryFinish() (ended bool, err error) {
 	if e.capturing != nil {
 		return e.tryFinishCapture()
 	}
+	if _, err := e.confirmed(); err != nil {
+		return false, err
+	}
 	s, ok := e.look()
 	if !ok {
 		return false, context.Cause(e.comm.life)
@@ -206,25 +207,10 @@ func (e *execution) tryFinish() (ended bool, err error) {
 	if err == nil && ended && e.mayCompare() {
 		err = e.compare(0) // before the caller looks for a failure: the other ranks may have finished and gone
 	}
-	if err == nil && ended && e.comparing.isOver() {
-		err = e.spoiled()
+	if ended = ended && e.comparing.isOver(); ended && err == nil {
+		ended, err = e.confirmed()
 	}
-	return ended && e.comparing.isOver(), cmp.Or(err, context.Cause(e.comm.life))
-}
-
-// spoiled returns a failure that may be why the operation has ended. A rank tells the others before it aborts its engines.
-func (e *execution) spoiled() error {
-	if _, spoils := e.slot.provider.(Spoiler); !spoils {
-		return nil
-	}
-	err := e.comm.host.Heard()
-	if err == nil && e.link.comparer != nil {
-		err = e.link.comparer.Heard()
-	}
-	if errors.Is(err, backends.ErrClosed) { // this rank's own leaving
-		return nil
-	}
-	return err
+	return ended, cmp.Or(err, context.Cause(e.comm.life))
 }
 
 func (e *execution) Elapsed() time.Duration { return e.elapsed }

@@ -29,6 +29,11 @@ func (e *execution) Awaited() ([]int, string) {
 	if late := e.heldFor(); late != nil {
 		return late, ranks.List(late) + " to reach it on the GPU"
 	}
+	if e.confirmation != nil {
+		if late := e.confirmation.late.Load(); late != nil {
+			return late.ranks, late.words
+		}
+	}
 	var peers []int
 	for _, m := range messagesOf(e.op) {
 		peers = append(peers, m.Peer)

@@ -31,13 +31,6 @@ func (a *failureCallbacks) remove(id uint64) {
 	delete(a.set, id)
 }
 
-// any reports whether a failure would spoil an operation.
-func (a *failureCallbacks) any() bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return len(a.set) > 0
-}
-
 // call runs them all, the oldest first.
 func (a *failureCallbacks) call(cause error) {
 	a.mu.Lock()

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/internal/ptx"
 	"lccl/internal/cuda"
 	"lccl/internal/digest"
 )
@@ -25,7 +24,6 @@ type Capturer interface {
 // does not run, so the execution is done once that is in the graph and has been compared.
 type capturing struct {
 	cuda.Capture
-	kernels *ptx.Kernels
 	// isFirst is set for the first collective of a graph.
 	isFirst bool
 
@@ -62,14 +60,10 @@ func (c *communicator) admitCapture(op *backends.Op) (_ *capturing, err error) {
 	if err := c.checkCapture(op); err != nil {
 		return nil, err
 	}
-	kernels, err := ptx.Load(c.device)
-	if err != nil {
-		return nil, unsupportedf("a CUDA graph needs lccl's kernels to watch over its replays: %v", err)
-	}
 	if op.Launch.Captured != nil {
 		*op.Launch.Captured = true
 	}
-	return &capturing{Capture: capture, kernels: kernels, isFirst: op.Kind.IsCollective() && !c.replays.hasCollective(capture)}, nil
+	return &capturing{Capture: capture, isFirst: op.Kind.IsCollective() && !c.replays.hasCollective(capture)}, nil
 }
 
 func (c *communicator) checkCapture(op *backends.Op) error {
@@ -150,7 +144,7 @@ func (e *execution) beginCaptured(engine Engine) (err error) {
 			return err
 		}
 	}
-	if err := c.kernels.Tally(stream, s.beginning(s.tail == nil)); err != nil {
+	if err := e.slot.kernels.Tally(stream, s.beginning(s.tail == nil)); err != nil {
 		return err
 	}
 	e.enqueued = true
@@ -186,7 +180,7 @@ func (e *execution) sealCaptured() error {
 			return err
 		}
 	}
-	if err := cmp.Or(e.flattener.finish(true), e.capturing.kernels.Tally(stream, s.ending())); err != nil {
+	if err := cmp.Or(e.flattener.finish(true), e.slot.kernels.Gate(stream, s.ending(), fillsOf(e.op, e.comm.Rank()))); err != nil {
 		return err
 	}
 	end, err := e.comm.marks.record(stream)

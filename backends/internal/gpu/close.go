@@ -25,7 +25,7 @@ func (c *communicator) Close() (err error) {
 		}
 		c.end(cause)
 		c.connecting.Wait()
-		c.stopPrechecker(cause)
+		c.stopCheckers(cause)
 		c.closeEngines(cause)
 		c.xids.Close()
 		if c.ownsHost {
@@ -38,15 +38,16 @@ func (c *communicator) Close() (err error) {
 	return err
 }
 
-// stopPrechecker also waits for the other background goroutines.
-func (c *communicator) stopPrechecker(cause error) {
+// stopCheckers also waits for the other background goroutines.
+func (c *communicator) stopCheckers(cause error) {
 	c.mu.Lock()
-	l := c.links[allRanks]
-	c.mu.Unlock()
-	if l != nil && l.prechecker != nil {
-		l.prechecker.host.Abort(cause)
-		defer func() { _ = l.prechecker.host.Close() }() // ours never fails
+	for _, l := range c.links {
+		if l.checker != nil {
+			l.checker.host.Abort(l.inOwnTerms(cause))
+			defer l.checker.close()
+		}
 	}
+	c.mu.Unlock()
 	c.background.Wait()
 }
 
@@ -55,7 +56,7 @@ func (c *communicator) closeEngines(cause error) {
 	defer cancel()
 	var closers sync.WaitGroup
 	closers.Go(func() { c.replays.close(ctx, cause) })
-	if pages := c.streamFlags.retire(); pages != nil {
+	if pages := c.gates.retire(); pages != nil {
 		closers.Go(func() { housekeeping.Dispose(ctx, c.device, func() { freePages(pages) }) })
 	}
 	c.mu.Lock()

@@ -115,7 +115,7 @@ func (c *communicator) connect(ctx context.Context, l *link, index int, build bu
 	if isMain {
 		l.comparer, predecessor, c.predecessor = host, c.predecessor, nil
 	} else {
-		defer func() { _ = host.Close() }() // ours never fails
+		defer c.passToChecker(l, s, host)
 	}
 	c.mu.Unlock()
 	if predecessor != nil {
@@ -127,17 +127,18 @@ func (c *communicator) connect(ctx context.Context, l *link, index int, build bu
 	}
 
 	if isMain && c.Size() > 1 {
-		if err := c.connectPrechecker(ctx, l); err != nil {
+		if err := c.connectChecker(ctx, l); err != nil {
 			return err
 		}
 	}
 
-	// Loading waits for the device. At a kernel's first use, an operation of another engine may be
-	// there that cannot end before this rank goes on.
-	ptx.Preload(ctx, c.device)
 	setup, err := c.meet(ctx, host)
 	if err == nil {
-		err = c.device.Do(c.streamFlags.reserve) // now, since pinning memory may wait for the device
+		// Loading and pinning wait for the device. Later, an operation may be there that cannot end before this rank goes on.
+		s.kernels, err = ptx.LoadWithin(ctx, c.device)
+	}
+	if err == nil {
+		err = c.device.Do(c.gates.reserve)
 	}
 	if err == nil {
 		setup.Predecessor, setup.OnlyMessages = predecessor, l.key != allRanks
@@ -156,14 +157,25 @@ func (c *communicator) connect(ctx context.Context, l *link, index int, build bu
 	return nil
 }
 
-func (c *communicator) connectPrechecker(ctx context.Context, l *link) error {
-	host, err := c.gather(ctx, fmt.Sprintf("device %q, prechecker", c.label), l.members)
+// passToChecker closes the host with which a slot has connected, unless its link needs that for a checker.
+func (c *communicator) passToChecker(l *link, s *slot, host Host) {
+	if _, spoils := s.provider.(Spoiler); !spoils || s.engine == nil || l.key == allRanks {
+		_ = host.Close() // ours never fails
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	l.checker = &checker{comm: c, host: host}
+}
+
+func (c *communicator) connectChecker(ctx context.Context, l *link) error {
+	host, err := c.gather(ctx, fmt.Sprintf("device %q, checker", c.label), l.members)
 	if err != nil {
 		return err
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l.prechecker = &prechecker{comm: c, host: host}
+	l.checker = &checker{comm: c, host: host}
 	return nil
 }
 

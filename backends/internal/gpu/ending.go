@@ -8,7 +8,6 @@ const drainTime = 2 * time.Second
 // fail ends the execution, and the communicator, and returns the first cause.
 func (e *execution) fail(cause error) error {
 	cause = e.comm.fail(cause)
-	e.comm.streamFlags.set(&e.agreed)
 	if n, ok := e.comparison.(*notices); ok {
 		n.abandon()
 	} else {
@@ -17,6 +16,7 @@ func (e *execution) fail(cause error) error {
 		}
 	}
 	e.awaitLaunch()
+	e.fillUnsealed()
 	e.drain()
 	e.launching.pass()
 	e.comparing.pass()

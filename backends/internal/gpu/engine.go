@@ -37,6 +37,7 @@ type Chooser interface {
 type AllOrNone interface{ NeedsAllRanks() }
 
 // A Spoiler is a Provider whose aborted operations may let the other ranks' end, with wrong outputs.
+// So a stream goes past one of its operations only once the other ranks have confirmed that they had not aborted.
 type Spoiler interface{ AbortSpoilsPeers() }
 
 // A Keeper is a Provider with state of the whole process, which it ends when no communicator is left.
@@ -120,9 +121,9 @@ type Mismatch struct {
 func (m *Mismatch) Error() string { return m.Err.Error() }
 func (m *Mismatch) Unwrap() error { return m.Err }
 
-// An Announcer is an Engine of a [Spoiler] that has its own way to tell its other ranks of a failure.
+// An Announcer is an Engine of a [Spoiler] that has its own way to tell its other ranks of a failure, for their replays of graphs.
 type Announcer interface {
-	// Announce is called a while before Abort, and under its rules. It releases no stream.
+	// Announce is called before Abort, and under its rules. It releases no stream.
 	Announce(cause error)
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/ptx"
 	"lccl/internal/bug"
 )
 
@@ -26,7 +27,10 @@ type execution struct {
 
 	launching, comparing turn
 	comparison           backends.Execution // nil until it begins, and once it has ended
-	agreed               streamFlag         // is set once the comparison has succeeded, or the execution has failed
+
+	gate         *gate // nil until it is being enqueued, or if it needs none
+	fills        []ptx.Fill
+	confirmation *check // nil unless its engine is a [Spoiler]'s
 
 	poller     poller
 	flattener  flattener
@@ -90,8 +94,8 @@ func (e *execution) compare(patience time.Duration) (err error) {
 		e.comparison = nil
 		e.comparing.pass()
 	}
-	if done && err == nil {
-		e.comm.streamFlags.set(&e.agreed)
+	if done && err == nil && e.gate != nil && e.confirmation == nil {
+		e.comm.gates.open(e.gate)
 	}
 	return err
 }

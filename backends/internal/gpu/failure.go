@@ -37,17 +37,7 @@ func (c *communicator) Abort(cause error) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.announceLeaving(cause)
-}
-
-// announceLeaving is for the ranks that go on to need this one. The caller holds mu.
-func (c *communicator) announceLeaving(cause error) {
-	if s := c.settled(allRanks); s != nil && c.unfinished.Load() > 0 {
-		if _, spoils := s.provider.(Spoiler); spoils {
-			cause = backends.Faultf(backends.ErrPeerLost, []int{c.Rank()}, "rank %d left in the middle of an operation", c.Rank())
-		}
-	}
-	if l := c.links[allRanks]; l != nil && l.comparer != nil {
+	if l := c.links[allRanks]; l != nil && l.comparer != nil { // for the ranks that go on to need this one
 		l.comparer.Abort(cause)
 	}
 }
@@ -95,16 +85,17 @@ func (c *communicator) awaitCause(err error) {
 	}
 }
 
-// warningTime is how long a [Spoiler]'s other ranks have to hear of a failure, and tell their programs.
-// A rank that waits for an operation looks for news every 20 ms at the least, and for deaths every 0.1 s.
+// warningTime is how long a [Spoiler]'s other ranks have to hear of a failure, if they may be replaying graphs.
+// No host confirms a replay. Their watchers look for news several times within it.
 const warningTime = 300 * time.Millisecond
 
 // abortEngines releases the streams, but only once the program has been told: it may read an output
 // as soon as its stream goes on. Every caller waits for that.
 func (c *communicator) abortEngines(cause error) {
 	c.aborting.Do(func() {
-		spoils := c.announceAbort(cause) && c.failureCallbacks.any()
+		spoils := c.announceAbort(cause) && c.replays.any()
 		c.failureCallbacks.call(cause)
+		c.gates.fail() // before the kernels are aborted, as they may end at a gate that is open
 		if spoils {
 			time.Sleep(warningTime)
 		}
@@ -122,9 +113,6 @@ func (c *communicator) announceAbort(cause error) (spoils bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.end(cause) // first, so that no operation takes the end of its aborted kernels for success
-	if errors.Is(cause, backends.ErrClosed) {
-		c.announceLeaving(cause)
-	}
 	for key, l := range c.links {
 		if l.comparer != nil {
 			l.comparer.Abort(cause)

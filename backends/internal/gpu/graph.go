@@ -92,9 +92,9 @@ func (s *graph) beginning(isFirst bool) ptx.Tally {
 	return t
 }
 
-// ending returns what follows an operation in the graph.
-func (s *graph) ending() ptx.Tally {
-	return ptx.Tally{Count: s.address(unsafe.Offsetof(counters{}.ended))}
+// ending returns what follows an operation in the graph. It waits for nothing, but overwrites the outputs after a failure.
+func (s *graph) ending() ptx.Gate {
+	return ptx.Gate{Word: s.address(unsafe.Offsetof(counters{}.failed)), Count: s.address(unsafe.Offsetof(counters{}.ended))}
 }
 
 // counts reads ended first, so that it is never above begun.

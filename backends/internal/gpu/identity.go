@@ -52,7 +52,7 @@ func (e *execution) writeIdentity(number uint64) (cuda.Pointer, error) {
 	for i, word := range identityOf(number) {
 		if err == nil {
 			signal := ptx.Signal{At: words.Add(8 * i), Value: word | uint64(e.comm.Rank()), Update: backends.Set}
-			err = e.capturing.kernels.Signal(e.flattener.stream, signal)
+			err = e.slot.kernels.Signal(e.flattener.stream, signal)
 		}
 	}
 	return words, err
@@ -69,7 +69,7 @@ type expectation struct {
 func (e *execution) check(x expectation) (err error) {
 	s := e.capturing.graph
 	for i, word := range identityOf(x.number) {
-		err = cmp.Or(err, e.capturing.kernels.Wait(e.flattener.stream, ptx.Wait{
+		err = cmp.Or(err, e.slot.kernels.Wait(e.flattener.stream, ptx.Wait{
 			At: x.words.Add(8 * i), Value: word, Timeout: time.Nanosecond, Stop: s.address(unsafe.Offsetof(counters{}.differs)), Code: x.code,
 			Hold: ptx.Hold{Release: s.address(unsafe.Offsetof(counters{}.failed)), Limit: max(e.timeout(), defaultTimeout)},
 		}))

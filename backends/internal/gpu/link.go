@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"lccl/backends"
+	"lccl/backends/internal/ptx"
 	"lccl/internal/cuda"
 )
 
@@ -25,8 +26,8 @@ type link struct {
 
 	// comparer checks the ranks' collectives. It is set before the first slot is ready.
 	comparer Host
-	// prechecker is set with it, if there are other ranks.
-	prechecker *prechecker
+	// checker is set by then too, if there are other ranks. A pair has one only for a [Spoiler].
+	checker *checker
 
 	// The operation whose turn it is to be launched owns these.
 	tail       *mark // the end of the last operation
@@ -40,6 +41,7 @@ type slot struct {
 	err         error
 	provider    Provider
 	description string
+	kernels     *ptx.Kernels
 
 	// mu lets the engine be taken from operations that have failed, but not yet noticed.
 	mu     sync.RWMutex
@@ -81,8 +83,8 @@ func (l *link) abort(cause error) {
 	if l.comparer != nil {
 		l.comparer.Abort(cause)
 	}
-	if l.prechecker != nil {
-		l.prechecker.host.Abort(cause)
+	if l.checker != nil {
+		l.checker.host.Abort(l.inOwnTerms(cause))
 	}
 	for _, s := range l.slots {
 		if s != nil && isClosed(s.ready) {

@@ -10,6 +10,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/housekeeping"
+	"lccl/backends/internal/ptx"
 	"lccl/internal/cuda"
 )
 
@@ -41,6 +42,13 @@ func (r *replays) hasCollective(capture cuda.Capture) bool {
 	defer r.mu.Unlock()
 	s := r.graphs[graphKey{capture.ID, allRanks}]
 	return s != nil && s.ops[len(s.ops)-1].upTo > 0
+}
+
+// any reports whether there are graphs.
+func (r *replays) any() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.graphs) > 0
 }
 
 // takeMemory returns zeros for a graph.
@@ -102,8 +110,8 @@ func (r *replays) spoil(cause error) {
 			s.told = started
 			r.tell(s.opAfter(ended))
 		}
+		s.words().failed.Store(ptx.Failed) // first, for the gates of a replay that is let go
 		s.words().allowed.Store(begun)
-		s.words().failed.Store(1)
 	}
 }
 

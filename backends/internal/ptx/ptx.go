@@ -22,13 +22,13 @@ import (
 var text string
 
 const (
-	oldestCapability = 80
+	oldestCapability = 70
 	maxThreads       = 512
 )
 
 // Kernels are those of one device. They may be launched from any goroutine.
 type Kernels struct {
-	reduceBytes, reduceWords, copy, errands, signal, wait, tally, collective cuda.Kernel
+	reduceBytes, reduceWords, copy, errands, signal, wait, tally, gate, collective cuda.Kernel
 
 	processors, threads int
 }
@@ -46,21 +46,22 @@ func Load(device *cuda.Device) (*Kernels, error) {
 	return kernels, err
 }
 
-var preloads sync.Map // of a *cuda.Device, a channel that is closed once its Preload has ended
-
-// Preload tries [Load] once for a device, and waits for that until ctx ends. A failure is left to whoever needs the kernels.
-func Preload(ctx context.Context, device *cuda.Device) {
-	fresh := make(chan struct{})
-	ended, begun := preloads.LoadOrStore(device, fresh)
-	if !begun {
-		go func() {
-			defer close(fresh)
-			_, _ = Load(device)
-		}()
-	}
+// LoadWithin is [Load], but waits only until ctx ends.
+func LoadWithin(ctx context.Context, device *cuda.Device) (*Kernels, error) {
+	var (
+		kernels *Kernels
+		err     error
+	)
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		kernels, err = Load(device)
+	}()
 	select {
-	case <-ended.(chan struct{}):
+	case <-ended:
+		return kernels, err
 	case <-ctx.Done():
+		return nil, context.Cause(ctx)
 	}
 }
 
@@ -75,7 +76,7 @@ func load(device *cuda.Device) (*Kernels, error) {
 		for name, kernel := range map[string]*cuda.Kernel{
 			"lccl_reduce_bytes": &k.reduceBytes, "lccl_reduce_words": &k.reduceWords, "lccl_copy": &k.copy,
 			"lccl_errands": &k.errands, "lccl_signal": &k.signal, "lccl_wait": &k.wait, "lccl_collective": &k.collective,
-			"lccl_tally": &k.tally,
+			"lccl_tally": &k.tally, "lccl_gate": &k.gate,
 		} {
 			if err == nil {
 				*kernel, err = module.Kernel(name)

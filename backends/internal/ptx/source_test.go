@@ -19,7 +19,9 @@ func TestArgumentsMatchTheKernels(t *testing.T) {
 	needSources(t)
 	source := "#include <cstddef>\n#include \"cuda/arguments.cuh\"\n"
 	wordBreak := regexp.MustCompile(`([a-z])([A-Z])`)
-	for _, argument := range []any{Hold{}, Reduction{}, Copy{}, Errands{}, Signal{}, Wait{}, Tally{}, Span{}, Fingerprint{}, Place{}, Collective{}} {
+	for _, argument := range []any{
+		Fill{}, Gate{}, GateArgument{}, Hold{}, Reduction{}, Copy{}, Errands{}, Signal{}, Wait{}, Tally{}, Span{}, Fingerprint{}, Place{}, Collective{},
+	} {
 		whole := reflect.TypeOf(argument)
 		source += fmt.Sprintf("static_assert(sizeof(%s) == %d);\n", whole.Name(), whole.Size())
 		for field := range whole.Fields() {
@@ -31,9 +33,9 @@ func TestArgumentsMatchTheKernels(t *testing.T) {
 	for name, value := range map[string]any{
 		"MaxThreads": maxThreads, "MaxRanks": MaxRanks, "MaxChannels": MaxChannels, "BoardSize": BoardSize,
 		"Move": Move, "Combine": Combine, "CombineAndShare": CombineAndShare, "Set": backends.Set, "Add": backends.Add,
-		"Aborted": Aborted, "TimedOut": TimedOut, "Mismatched": Mismatched,
+		"Aborted": Aborted, "TimedOut": TimedOut, "Mismatched": Mismatched, "Failed": Failed, "MaxFills": MaxFills,
 	} {
-		source += fmt.Sprintf("static_assert(k%s == %d);\n", name, value)
+		source += fmt.Sprintf("static_assert(k%s == %du);\n", name, value)
 	}
 	compile := exec.Command("g++", "-fsyntax-only", "-I.", "-xc++", "-")
 	compile.Stdin = strings.NewReader(source)

@@ -48,7 +48,7 @@ func TestPTXIsCurrent(t *testing.T) {
 		"testdata/nvrtc.c", filepath.Join(lib, "libnvrtc.so.12")))
 
 	// A fused multiply and add would round once where the CPU's engine rounds twice.
-	compile := exec.Command(driver, `#include "kernels.cu"`, "-Icuda", "--gpu-architecture=compute_80", "--std=c++17", "--fmad=false")
+	compile := exec.Command(driver, `#include "kernels.cu"`, "-Icuda", "--gpu-architecture=compute_70", "--std=c++17", "--fmad=false")
 	compile.Env = append(os.Environ(), "LD_LIBRARY_PATH="+lib)
 	fresh, warnings := execute(t, compile)
 	if warnings != "" {
@@ -67,7 +67,7 @@ func TestPTXAssemblesWithoutSpills(t *testing.T) {
 	needSources(t)
 	ptxas := filepath.Join(gpusim.NVIDIA(t), "bin", "ptxas")
 	t.Parallel()
-	for _, gpu := range []string{"sm_80", "sm_90"} {
+	for _, gpu := range []string{"sm_75", "sm_80", "sm_90"} {
 		t.Run(gpu, func(t *testing.T) {
 			t.Parallel()
 			_, report := execute(t, exec.Command(ptxas, "--verbose", "--warning-as-error", "--gpu-name", gpu,

@@ -72,6 +72,24 @@ struct Tally {
   u64 count, allowed, stop;
 };
 
+constexpr u64 kFailed = u64(1) << 63;
+constexpr u32 kMaxFills = 32;
+
+struct Fill {
+  u64 to, size;
+  u8 byte;
+};
+
+struct Gate {
+  u64 word, value, reached, count;
+};
+
+struct GateArgument {
+  Gate gate;
+  u64 used;
+  Fill fills[kMaxFills];
+};
+
 constexpr u32 kMaxRanks = 8;
 constexpr u32 kMaxChannels = 32;
 constexpr u64 kBoardSize = 64 << 10;

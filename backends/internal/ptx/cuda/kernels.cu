@@ -11,5 +11,6 @@
 #include "memory.cuh"
 #include "wait.cuh"
 #include "local.cuh"
+#include "gate.cuh"
 #include "collective.cuh"
 // clang-format on

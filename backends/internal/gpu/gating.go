@@ -1,0 +1,69 @@
+package gpu
+
+import (
+	"lccl/backends"
+	"lccl/backends/internal/ptx"
+)
+
+// takeGate gives the execution a gate, if it needs one, and sees to it that someone will open that.
+func (e *execution) takeGate() (err error) {
+	op, l, alone := e.op, e.link, e.comm.Size() == 1
+	_, spoils := e.slot.provider.(Spoiler)
+	confirms := spoils && op.Access == nil && !alone
+	compared := op.Access == nil && op.Kind != backends.Send && !alone
+	if e.fills = fillsOf(op, e.comm.Rank()); !confirms && !compared && len(e.fills) == 0 {
+		return nil
+	}
+	if e.gate, err = e.comm.gates.take(); err != nil {
+		return err
+	}
+	switch {
+	case confirms:
+		e.confirmation = l.checker.submit(op, l.members, e.gate, true)
+		return nil
+	case compared && op.Kind.IsCollective():
+		l.checker.submit(op, l.members, e.gate, false)
+	}
+	if !compared || e.comparing.isOver() {
+		e.comm.gates.open(e.gate)
+	}
+	return nil
+}
+
+// placeGate puts the gate, if there is one, on the stream.
+func (e *execution) placeGate() error {
+	if e.gate == nil {
+		return nil
+	}
+	argument := e.comm.gates.argument(e.gate, e.confirmation != nil)
+	if e.op.Kind == backends.Send { // it has no output, and its gate only says that it has ended
+		argument.Value = 0
+	}
+	return e.slot.kernels.Gate(e.flattener.stream, argument, e.fills)
+}
+
+// fillUnsealed stands in for the gate, and the end, of an operation that has failed in the middle of its launch.
+func (e *execution) fillUnsealed() {
+	if !e.enqueued || e.end != nil || len(e.fills) == 0 {
+		return
+	}
+	_ = e.comm.device.Do(func() (err error) { // a context that has failed runs nothing more
+		if err = e.slot.kernels.Gate(e.flattener.stream, ptx.Gate{}, e.fills); err == nil {
+			e.end, err = e.comm.marks.record(e.flattener.stream)
+		}
+		return err
+	})
+}
+
+// confirmed reports whether the operation has any confirmation that it needs, or why it never will.
+// The comparison goes first, as it has better words.
+func (e *execution) confirmed() (bool, error) {
+	if e.confirmation == nil {
+		return true, nil
+	}
+	outcome := e.confirmation.outcome.Load()
+	if outcome == nil || *outcome != nil && !e.comparing.isOver() {
+		return false, nil
+	}
+	return true, e.judge(*outcome)
+}
