@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -18,8 +19,13 @@ const (
 	roleVariable = "SUBPROCESS_ROLE"
 )
 
-// executable is found before any test can change the working directory.
-var executable, _ = os.Executable() // if this fails, so does the start of a command
+// executable is found before any test can change the working directory. It is the name by which this
+// process was started, since under an emulator that is a launcher, and the binary itself cannot be run.
+var executable = func() string {
+	found, _ := exec.LookPath(os.Args[0])
+	absolute, _ := filepath.Abs(found) // if either fails, so does the start of a command
+	return absolute
+}()
 
 // Mains are what a test binary can do in the place of its tests, by name.
 type Mains map[string]func(args []string) error
