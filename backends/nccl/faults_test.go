@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -218,4 +219,36 @@ func TestCloseAbortsWhatCannotBeDestroyed(t *testing.T) {
 	before := gpusim.NCCL.Call("sim_nccl_live")
 	require.NoError(t, w.ranks[0].Close())
 	require.Eventually(t, func() bool { return gpusim.NCCL.Call("sim_nccl_live") == before-1 }, hang, time.Millisecond)
+}
+
+// The root's kernel ends by itself, so only the confirmation can say who is late.
+func TestARankThatHasNotConfirmedIsAwaited(t *testing.T) {
+	w, memory := connectedPair(t, 1)
+	start := func(r *rank) sum {
+		buffer, err := backends.DeviceMemory(uintptr(memory[r.Rank()]), 1, backends.Uint8)
+		require.NoError(t, err)
+		r.seq++
+		execution, err := r.Start(&backends.Op{
+			Kind: backends.Broadcast, DType: backends.Uint8, Seq: r.seq, In: buffer, Out: buffer,
+			Launch: &backends.Launch{Stream: backends.Stream(r.stream)},
+		})
+		require.NoError(t, err)
+		return sum{execution.(backends.DeviceExecution), memory[r.Rank()]}
+	}
+	release, root, other := stall(t, "kernel", 1), w.ranks[0], w.ranks[1]
+	sums := map[*rank]sum{root: start(root), other: start(other)}
+	require.Eventually(t, func() bool {
+		_, _ = sums[other].Advance(0)
+		done, _ := sums[root].Advance(0)
+		late, words := sums[root].Awaited()
+		_, others := sums[other].Awaited()
+		compared := strings.Contains(others, "no rank is known to be late")
+		return !done && compared && slices.Equal(late, []int{1}) && strings.Contains(words, "rank 1")
+	}, hang, time.Millisecond)
+	require.False(t, root.gpu.Finishes(root.stream, 100*time.Millisecond))
+	_, _ = sums[root].Advance(0)
+	late, _ := sums[root].Awaited()
+	require.Equal(t, []int{1}, late)
+	release()
+	w.requireSum(sums, 1)
 }

@@ -95,6 +95,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 	if err := e.err(); err != nil {
 		return err
 	}
+	op.Stop = e.stop.pointer
 	var plans []plan
 	switch {
 	case e.native != nil && !op.Deterministic && e.lib.Has(callOf(op)): // NVSHMEM's order of a sum may vary

@@ -20,8 +20,8 @@ func (r *rank) save(b backends.Buffer) (read func() []byte) {
 	}
 }
 
-// allOnes is a NaN in each of count float32s.
-func allOnes(count int) []byte { return bytes.Repeat([]byte{0xFF}, 4*count) }
+// allOnes is a NaN in each of a few float32s.
+var allOnes = bytes.Repeat([]byte{0xFF}, 4*few)
 
 // The first operation is running when the group fails, and the others are queued behind it.
 func TestWhatFollowsAFailedOperationReadsNaNs(t *testing.T) {
@@ -49,10 +49,10 @@ func TestWhatFollowsAFailedOperationReadsNaNs(t *testing.T) {
 		savedSum, savedPart, savedWeights, savedFNUZ := r.save(sum.Buffer), r.save(parts[2]), r.save(weights.Buffer), r.save(fnuz)
 		r.meet()
 		r.ErrorIs(last.Wait(hang), backends.ErrAborted)
-		r.Equal(allOnes(few), savedSum())
-		r.Equal(allOnes(few), savedPart())
+		r.Equal(allOnes, savedSum())
+		r.Equal(allOnes, savedPart())
 		r.Equal([]byte{0x80, 0x80, 0x80}, savedFNUZ())
-		r.Equal([][]byte{0: bytesOf(blank(few)), 2: allOnes(few)}[r.me], savedWeights(), "a root's tensor is no output")
+		r.Equal([][]byte{0: bytesOf(blank(few)), 2: allOnes}[r.me], savedWeights(), "a root's tensor is no output")
 		r.Equal(blank(few), shard.read())
 	})
 }
@@ -65,7 +65,7 @@ func TestAMismatchLeavesNaNs(t *testing.T) {
 		r.meet()
 		release()
 		r.ErrorIs(work.Wait(hang), backends.ErrMismatch)
-		r.Equal(allOnes(few), r.save(x.Buffer)())
+		r.Equal(allOnes, r.save(x.Buffer)())
 	})
 }
 
@@ -79,6 +79,6 @@ func TestAFailedReplayLeavesNaNs(t *testing.T) {
 			return
 		}
 		g.Replay(r.stream)
-		r.Equal(allOnes(few), r.save(x.Buffer)())
+		r.Equal(allOnes, r.save(x.Buffer)())
 	})
 }

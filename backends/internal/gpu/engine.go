@@ -190,6 +190,10 @@ type Op struct {
 
 	Messages []Message
 	Access   *backends.Access
+
+	// Stop is set by Enqueue to the stop flag of its kernels, if they have one. A kernel that has failed holds its
+	// stream only for a while. If the host is later than that, this still gets the outputs overwritten.
+	Stop cuda.Pointer
 }
 
 // A Message is a send or a receive. Those between two ranks match in order. Its Peer

@@ -36,6 +36,7 @@ func (e *execution) placeGate() error {
 		return nil
 	}
 	argument := e.comm.gates.argument(e.gate, e.confirmation != nil)
+	argument.Stop = e.form.Stop
 	if e.op.Kind == backends.Send { // it has no output, and its gate only says that it has ended
 		argument.Value = 0
 	}

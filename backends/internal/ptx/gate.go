@@ -23,6 +23,8 @@ type Fill struct {
 type Gate struct {
 	Word  cuda.Pointer
 	Value uint64
+	// Stop, which may be 0, is that of the operation's kernels. If it is set, the gate makes its fills too.
+	Stop cuda.Pointer
 	// The uint64 Reached is set to 1 first, and 1 is added to the uint64 Count last. Either may be 0.
 	Reached, Count cuda.Pointer
 }

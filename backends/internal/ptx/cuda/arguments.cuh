@@ -81,7 +81,7 @@ struct Fill {
 };
 
 struct Gate {
-  u64 word, value, reached, count;
+  u64 word, value, stop, reached, count;
 };
 
 struct GateArgument {

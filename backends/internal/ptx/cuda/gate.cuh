@@ -19,7 +19,7 @@ DEVICE bool has_failed(const Gate &g) {
   if (g.word == 0) return true;
   u64 word;
   ROLLED while ((word = load_acquire(memory<u64>(g.word))) < g.value) relax();
-  return word >= kFailed;
+  return word >= kFailed || is_set(g.stop);
 }
 
 // Its grid is one block.

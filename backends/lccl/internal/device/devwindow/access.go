@@ -79,5 +79,6 @@ func (ws *Windows) Enqueue(op *gpu.Op) error {
 	}
 	a := access{window: w, Op: op}
 	a.kernels, a.stop = ws.shared()
+	op.Stop = a.stop.Stop()
 	return a.enqueue()
 }

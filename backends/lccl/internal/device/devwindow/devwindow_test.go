@@ -220,6 +220,28 @@ func TestARefusedGetHoldsItsStreamUntilTheFailureIsKnown(t *testing.T) {
 	})
 }
 
+// A failed kernel holds its stream only for a while, and a process may be stopped for longer.
+func TestAGetThatFailsWhileNoOneWatchesOverwritesItsOutput(t *testing.T) {
+	devwindow.Hurry(t)
+	pair.run(t, func(r *rank) {
+		w, other := r.window(8, r.exportable(8)), r.window(0, symmetric)
+		if r.Rank() == 1 {
+			w.Release()
+		}
+		if r.awaitRank1(other); r.Rank() == 1 {
+			assert.ErrorIs(t, r.do(await(other, 0, 0, 1)), backends.ErrMismatch)
+			return
+		}
+		op, release := get(w, 1, 0, r.upload(make([]byte, 8))), r.gpu.Hold(r.stream) // so that the launch cannot see the refusal
+		op.Launch = &backends.Launch{Timeout: time.Millisecond}
+		got := r.launch(op)
+		release()
+		r.gpu.Must(r.stream.Synchronize)
+		assert.Equal(t, bytes.Repeat([]byte{0xFF}, 8), r.read(op.Out))
+		assert.ErrorIs(t, got(), backends.ErrMismatch)
+	})
+}
+
 func TestAViewOutlivesItsOwnersRelease(t *testing.T) {
 	for name, p := range map[string]placement{"two processes": pair, "one process": {processes: []int{0, 0}}} {
 		t.Run(name, func(t *testing.T) {

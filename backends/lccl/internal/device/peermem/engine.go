@@ -41,6 +41,7 @@ func (e *Engine) String() string {
 // Enqueue implements [gpu.Engine].
 func (e *Engine) Enqueue(op *gpu.Op) error {
 	c := e.argument
+	op.Stop = e.stop.Stop()
 	timeout := min(op.Timeout, math.MaxInt64-e.grace) + e.grace
 	*c = ptx.Collective{Stop: e.stop.Stop(), Hold: e.stop.Hold(timeout), Timeout: timeout, Captured: op.Captured}
 	for r := range e.layout.ranks {

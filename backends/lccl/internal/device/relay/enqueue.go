@@ -17,6 +17,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 	default:
 		return backends.Faultf(backends.ErrUnsupported, nil, "%v cannot go through host memory", op.Kind)
 	}
+	op.Stop = e.copier.stop.Pointer
 	count := j.errands()
 	first, err := e.copier.reserve(count)
 	if _, leftToPoll := errors.AsType[*gpu.Mismatch](err); leftToPoll {
