@@ -165,6 +165,9 @@ def test_a_job_whose_last_collective_fails_does_not_exit_with_0(job):
 @on_gpus(exits=True)
 def test_an_aborted_operation_keeps_its_tensors_until_the_stream_has_passed_it(job):
     """The stand-in spoils memory that is freed, as a tensor that took its place would."""
+    dist.barrier()  # Or the abort could fail the first sum, whose end lccl may not have seen.
+    job.announce(f"ready {job.rank}")
+    job.expect("ready 1")
     if rank_1_stays_away(job):
         return
     output, source, usual = job.full(0, (10,)), job.full(7), torch.accelerator.current_stream()
