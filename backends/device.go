@@ -99,7 +99,7 @@ type DeviceBackend interface {
 //     the order started. A pair whose tags differ is a mismatch. There is no [AnySource].
 //   - Inputs may overlap outputs in any way.
 //   - Ranks connect when they first need each other: two for a message, otherwise all.
-//   - After a failure, the outputs of unfinished operations are undefined. Their buffers are
+//   - After a failure, the outputs of unfinished operations are overwritten, floats with NaNs. Their buffers are
 //     in use until their streams have passed them, which may be later than they have failed.
 type DeviceCommunicator interface {
 	Communicator

@@ -424,7 +424,8 @@ lccl_status lccl_recv(lccl_group group, void *data, size_t count, lccl_dtype dty
  * has run it. The first one waits for the ranks that it involves, to connect them.
  *
  * A group orders and numbers its collectives on a GPU apart from those on the host.
- * If one fails, `failing` is called, and then the stream goes on with undefined outputs.
+ * If one fails, `failing` is called, its outputs are overwritten (floats with NaNs),
+ * and the stream goes on.
  * The work and the group's next call report the failure too. The tensors of a failed
  * operation are in use until its stream has passed it. */
 

@@ -138,7 +138,7 @@ func (t *Task) finish(err error) (callbacks func()) {
 	callbacks = t.settle(result, err)
 	if err != nil && launched {
 		// The stream goes on, and the program may use the outputs before it next calls lccl.
-		q.logged.Do(func() { slog.Error(err.Error() + "; its outputs on the GPU are undefined") })
+		q.logged.Do(func() { slog.Error(err.Error() + "; its outputs on the GPU hold no result") })
 	}
 	t.forgetStall()
 	q.mu.Lock()
