@@ -172,7 +172,7 @@ func TestHeldCollectivesOfDifferentMeaningDoNotEnd(t *testing.T) {
 			var issued sync.WaitGroup
 			issued.Add(len(w))
 			w.each(func(g *Group) {
-				gate := g.queue.Reserve() // so that nothing ends before all is issued
+				place := g.queue.Reserve() // so that nothing ends before all is issued
 				sum, inCallback, outcome := slices.Repeat([]int64{1}, n), g.Rank()%2 == 0, make(chan error, 1)
 				start(t, g, AllReduce(zeros(1), Sum)).Future().OnDone(func(Result, error) {
 					if inCallback {
@@ -186,8 +186,8 @@ func TestHeldCollectivesOfDifferentMeaningDoNotEnd(t *testing.T) {
 				third := start(t, g, AllReduce(Slice(slices.Repeat([]int64{100}, n)), Sum))
 				issued.Done()
 				issued.Wait()
-				gate.Enter()
-				gate.Leave()
+				place.Enter()
+				place.Leave()
 				if !inCallback {
 					outcome <- second.Synchronize()
 				}

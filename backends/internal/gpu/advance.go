@@ -135,7 +135,7 @@ func (e *execution) route() (*slot, error) {
 
 func (e *execution) enqueue(engine Engine) (err error) {
 	l, stream := e.link, e.flattener.stream
-	if err := e.takeGate(); err != nil {
+	if err := e.takeLatch(); err != nil {
 		return err
 	}
 	if e.op.Access == nil && l.tail != nil && l.tailStream != stream {
@@ -160,7 +160,7 @@ func (e *execution) seal() (err error) {
 	if err := e.flattener.finish(true); err != nil {
 		return err
 	}
-	if err := e.placeGate(); err != nil {
+	if err := e.placeLatch(); err != nil {
 		return err
 	}
 	if e.end, err = e.comm.marks.record(stream); err != nil {

@@ -180,7 +180,7 @@ func (e *execution) sealCaptured() error {
 			return err
 		}
 	}
-	if err := cmp.Or(e.flattener.finish(true), e.slot.kernels.Gate(stream, s.ending(e.form.Stop), fillsOf(e.op, e.comm.Rank()))); err != nil {
+	if err := cmp.Or(e.flattener.finish(true), e.slot.kernels.Latch(stream, s.ending(e.form.Stop), fillsOf(e.op, e.comm.Rank()))); err != nil {
 		return err
 	}
 	end, err := e.comm.marks.record(stream)

@@ -7,18 +7,16 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"lccl/backends"
 	"lccl/internal/bug"
 )
 
-// A checker opens the gates of a link's operations, in order. It never calls the driver, where
+// A checker opens the latches of a link's operations, in order. It never calls the driver, where
 // another thread may be waiting for these very operations.
 //
 // It compares the ranks' collectives as soon as they are issued. The host usually runs ahead of the device,
-// so a stream then finds its gate open. An execution compares its collective again once the device has
-// reached it, which opens the gate too, and is what reports a mismatch or a late rank.
+// so a stream then finds its latch open. An execution compares its collective again once the device has
+// reached it, which opens the latch too, and is what reports a mismatch or a late rank.
 //
 // The operation of a [Spoiler] needs a confirmation, which only the checker gives. A rank joins that
 // comparison only once its own kernel has ended, and it has then found that it has not aborted. So when the
@@ -41,7 +39,7 @@ type checker struct {
 type check struct {
 	op       backends.Op
 	messages []checkedMessage
-	gate     *gate
+	latch    *latch
 	confirms bool
 
 	outcome atomic.Pointer[error]
@@ -54,8 +52,8 @@ type lateRanks struct {
 }
 
 // submit is called in the order of the link's operations.
-func (k *checker) submit(op *backends.Op, members []int, g *gate, confirms bool) *check {
-	c := &check{op: *op, messages: checkedMessagesOf(op, k.comm.Rank(), members), gate: g, confirms: confirms}
+func (k *checker) submit(op *backends.Op, members []int, g *latch, confirms bool) *check {
+	c := &check{op: *op, messages: checkedMessagesOf(op, k.comm.Rank(), members), latch: g, confirms: confirms}
 	c.op.InCounts, c.op.OutCounts = slices.Clone(op.InCounts), slices.Clone(op.OutCounts)
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -72,7 +70,7 @@ func (k *checker) serve() {
 		}
 		outcome := k.failure
 		if c.outcome.Store(&outcome); outcome == nil {
-			k.comm.gates.open(c.gate)
+			k.comm.latches.open(c.latch)
 		}
 	}
 }
@@ -96,7 +94,7 @@ func (k *checker) run(c *check) error {
 		return k.confirmMessages(c)
 	}
 	for began := time.Now(); c.confirms; napSince(began) {
-		reached := c.gate.isReached()
+		reached := c.latch.isReached()
 		if err := context.Cause(k.comm.life); err != nil { // second, as it ends before any kernel is aborted
 			return err
 		}
@@ -112,14 +110,6 @@ func (k *checker) run(c *check) error {
 		}
 	}
 	return err
-}
-
-// napSince paces a wait for a kernel's end. The stream stands still while the checker oversleeps, so
-// a pause is a small share of the time waited, and is not left to Go's timers, which round up to a millisecond.
-func napSince(began time.Time) {
-	const share = 64
-	nap := unix.NsecToTimespec(int64(min(max(time.Since(began)/share, firstPause), longestPause)))
-	_ = unix.Nanosleep(&nap, nil) // an interrupted pause is a short one
 }
 
 // close follows the abort of the host, and the end of the goroutine.

@@ -56,7 +56,7 @@ func (c *communicator) closeEngines(cause error) {
 	defer cancel()
 	var closers sync.WaitGroup
 	closers.Go(func() { c.replays.close(ctx, cause) })
-	if pages := c.gates.retire(); pages != nil {
+	if pages := c.latches.retire(); pages != nil {
 		closers.Go(func() { housekeeping.Dispose(ctx, c.device, func() { freePages(pages) }) })
 	}
 	c.mu.Lock()

@@ -28,7 +28,7 @@ type communicator struct {
 	// A message is announced under the first of these by its sender, and under the second by its receiver.
 	sendTag, recvTag int
 	marks            marks
-	gates            gates
+	latches          latches
 	failureCallbacks failureCallbacks
 	replays          replays
 

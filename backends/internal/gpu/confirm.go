@@ -38,7 +38,7 @@ func checkedMessagesOf(op *backends.Op, rank int, members []int) (checked []chec
 // confirmMessages returns once this rank's kernel has ended, and each sender has confirmed its message.
 //
 // A sender confirms a message if it finds that it has not aborted, after either end's kernel has ended. Its own
-// would not do for a batch: that may also hold a receive, whose send is behind the very gate that waits for the
+// would not do for a batch: that may also hold a receive, whose send is behind the very latch that waits for the
 // confirmation. So the receiver of a batch requests each when its kernel has ended.
 func (k *checker) confirmMessages(c *check) error {
 	var outgoing []backends.Execution
@@ -55,7 +55,7 @@ func (k *checker) confirmMessages(c *check) error {
 	}
 	for began, reached := time.Now(), false; !reached; {
 		k.sweep()
-		reached = c.gate.isReached()
+		reached = c.latch.isReached()
 		due := c.due(reached)
 		if err := context.Cause(k.comm.life); err != nil { // second, as it ends before any kernel is aborted
 			return err

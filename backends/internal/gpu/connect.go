@@ -138,7 +138,7 @@ func (c *communicator) connect(ctx context.Context, l *link, index int, build bu
 		s.kernels, err = ptx.LoadWithin(ctx, c.device)
 	}
 	if err == nil {
-		err = c.device.Do(c.gates.reserve)
+		err = c.device.Do(c.latches.reserve)
 	}
 	if err == nil {
 		setup.Predecessor, setup.OnlyMessages = predecessor, l.key != allRanks

@@ -28,7 +28,7 @@ type execution struct {
 	launching, comparing turn
 	comparison           backends.Execution // nil until it begins, and once it has ended
 
-	gate         *gate // nil until it is being enqueued, or if it needs none
+	latch        *latch // nil until it is being enqueued, or if it needs none
 	fills        []ptx.Fill
 	confirmation *check // nil unless its engine is a [Spoiler]'s
 
@@ -94,8 +94,8 @@ func (e *execution) compare(patience time.Duration) (err error) {
 		e.comparison = nil
 		e.comparing.pass()
 	}
-	if done && err == nil && e.gate != nil && e.confirmation == nil {
-		e.comm.gates.open(e.gate)
+	if done && err == nil && e.latch != nil && e.confirmation == nil {
+		e.comm.latches.open(e.latch)
 	}
 	return err
 }

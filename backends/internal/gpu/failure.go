@@ -95,7 +95,7 @@ func (c *communicator) abortEngines(cause error) {
 	c.aborting.Do(func() {
 		spoils := c.announceAbort(cause) && c.replays.any()
 		c.failureCallbacks.call(cause)
-		c.gates.fail() // before the kernels are aborted, as they may end at a gate that is open
+		c.latches.fail() // before the kernels are aborted, as they may end at a latch that is open
 		if spoils {
 			time.Sleep(warningTime)
 		}

@@ -93,8 +93,8 @@ func (s *graph) beginning(isFirst bool) ptx.Tally {
 }
 
 // ending returns what follows an operation in the graph. It waits for nothing, but overwrites the outputs after a failure.
-func (s *graph) ending(stop cuda.Pointer) ptx.Gate {
-	return ptx.Gate{Word: s.address(unsafe.Offsetof(counters{}.failed)), Stop: stop, Count: s.address(unsafe.Offsetof(counters{}.ended))}
+func (s *graph) ending(stop cuda.Pointer) ptx.Latch {
+	return ptx.Latch{Word: s.address(unsafe.Offsetof(counters{}.failed)), Stop: stop, Count: s.address(unsafe.Offsetof(counters{}.ended))}
 }
 
 // counts reads ended first, so that it is never above begun.

@@ -110,7 +110,7 @@ func (r *replays) spoil(cause error) {
 			s.told = started
 			r.tell(s.opAfter(ended))
 		}
-		s.words().failed.Store(ptx.Failed) // first, for the gates of a replay that is let go
+		s.words().failed.Store(ptx.Failed) // first, for the latches of a replay that is let go
 		s.words().allowed.Store(begun)
 	}
 }

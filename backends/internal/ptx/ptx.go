@@ -28,7 +28,7 @@ const (
 
 // Kernels are those of one device. They may be launched from any goroutine.
 type Kernels struct {
-	reduceBytes, reduceWords, copy, errands, signal, wait, tally, gate, collective cuda.Kernel
+	reduceBytes, reduceWords, copy, errands, signal, wait, tally, latch, collective cuda.Kernel
 
 	processors, threads int
 }
@@ -76,7 +76,7 @@ func load(device *cuda.Device) (*Kernels, error) {
 		for name, kernel := range map[string]*cuda.Kernel{
 			"lccl_reduce_bytes": &k.reduceBytes, "lccl_reduce_words": &k.reduceWords, "lccl_copy": &k.copy,
 			"lccl_errands": &k.errands, "lccl_signal": &k.signal, "lccl_wait": &k.wait, "lccl_collective": &k.collective,
-			"lccl_tally": &k.tally, "lccl_gate": &k.gate,
+			"lccl_tally": &k.tally, "lccl_latch": &k.latch,
 		} {
 			if err == nil {
 				*kernel, err = module.Kernel(name)

@@ -80,12 +80,12 @@ struct Fill {
   u8 byte;
 };
 
-struct Gate {
+struct Latch {
   u64 word, value, stop, reached, count;
 };
 
-struct GateArgument {
-  Gate gate;
+struct LatchArgument {
+  Latch latch;
   u64 used;
   Fill fills[kMaxFills];
 };

@@ -11,6 +11,6 @@
 #include "memory.cuh"
 #include "wait.cuh"
 #include "local.cuh"
-#include "gate.cuh"
+#include "latch.cuh"
 #include "collective.cuh"
 // clang-format on

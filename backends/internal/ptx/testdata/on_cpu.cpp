@@ -130,5 +130,5 @@ extern "C" const Export sim_kernel_lccl_signal = exported<Signal, lccl_signal>;
 extern "C" const Export sim_kernel_lccl_wait = exported<Wait, lccl_wait>;
 extern "C" const Export sim_kernel_lccl_collective = exported<Collective, lccl_collective>;
 extern "C" const Export sim_kernel_lccl_tally = exported<Tally, lccl_tally>;
-extern "C" const Export sim_kernel_lccl_gate = exported<GateArgument, lccl_gate>;
+extern "C" const Export sim_kernel_lccl_latch = exported<LatchArgument, lccl_latch>;
 #pragma GCC visibility pop

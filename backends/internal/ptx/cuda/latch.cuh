@@ -14,7 +14,7 @@ DEVICE void fill(const Fill &f, Team team) {
 }
 
 // has_failed waits for the host's word on the operation.
-DEVICE bool has_failed(const Gate &g) {
+DEVICE bool has_failed(const Latch &g) {
   if (g.reached != 0) store_release(memory<u64>(g.reached), u64(1));
   if (g.word == 0) return true;
   u64 word;
@@ -23,8 +23,8 @@ DEVICE bool has_failed(const Gate &g) {
 }
 
 // Its grid is one block.
-KERNEL(lccl_gate, GateArgument, 1) {
-  const Gate &g = argument.gate;
+KERNEL(lccl_latch, LatchArgument, 1) {
+  const Latch &g = argument.latch;
   if (__syncthreads_or(threadIdx.x == 0 && has_failed(g))) {
     ROLLED for (u64 i = 0; i < argument.used; i++) fill(argument.fills[i], whole_grid());
     __syncthreads();

@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-func TestAGateFillsExactlyItsRunsAndOnlyAfterAFailure(t *testing.T) {
+func TestALatchFillsExactlyItsRunsAndOnlyAfterAFailure(t *testing.T) {
 	b := newBench(t)
 	const runs, stride = 2*MaxFills + 3, 101
 	for word, fails := range map[uint64]bool{7: false, 8: false, Failed: true} {
@@ -19,12 +19,12 @@ func TestAGateFillsExactlyItsRunsAndOnlyAfterAFailure(t *testing.T) {
 				copy(want[i*stride:], bytes.Repeat([]byte{byte(i)}, i))
 			}
 		}
-		gate := Gate{Word: words, Value: 7, Reached: words.Add(8), Count: words.Add(16)}
-		b.Must(func() error { return errors.Join(b.kernels.Gate(b.stream, gate, fills), b.stream.Synchronize()) })
+		latch := Latch{Word: words, Value: 7, Reached: words.Add(8), Count: words.Add(16)}
+		b.Must(func() error { return errors.Join(b.kernels.Latch(b.stream, latch, fills), b.stream.Synchronize()) })
 		if !bytes.Equal(b.Read(memory, len(want)), want) {
 			t.Errorf("with the word %#x, the memory is wrong", word)
 		}
-		if reached, count := b.word(gate.Reached), b.word(gate.Count); reached != 1 || count != 1 {
+		if reached, count := b.word(latch.Reached), b.word(latch.Count); reached != 1 || count != 1 {
 			t.Errorf("with the word %#x, reached is %d and the count %d", word, reached, count)
 		}
 	}
