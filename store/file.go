@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"lccl/internal/descriptors"
+	"lccl/internal/entropy"
 	"lccl/internal/poll"
 )
 
@@ -40,7 +40,7 @@ func initialize(file *os.File) error {
 	case !info.Mode().IsRegular():
 		return errors.New("it is not a regular file")
 	case info.Size() == 0:
-		_, err = file.WriteAt(fileHeader{id: rand.Uint64(), start: fileHeaderSize, end: fileHeaderSize}.encode(), 0)
+		_, err = file.WriteAt(fileHeader{id: entropy.Uint64(), start: fileHeaderSize, end: fileHeaderSize}.encode(), 0)
 	}
 	return err
 }

@@ -3,7 +3,6 @@ package nvshmem
 import (
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -15,6 +14,7 @@ import (
 	"lccl/backends/nvshmem/internal/heap"
 	"lccl/backends/nvshmem/internal/library"
 	"lccl/internal/cuda"
+	"lccl/internal/entropy"
 	"lccl/internal/setting"
 )
 
@@ -67,7 +67,7 @@ func exclusively(ctx context.Context, host gpu.Host, f func() error) error {
 			busy := slices.Index(all, false)
 			return connecting.GivenUp(ctx, []int{busy}, fmt.Sprintf("rank %d, where another group is setting up NVSHMEM", busy))
 		}
-		time.Sleep(rand.N(20 * time.Millisecond))
+		time.Sleep(entropy.Below(20 * time.Millisecond))
 	}
 }
 
@@ -184,7 +184,7 @@ func found(ctx context.Context, s *gpu.Setup, lib *library.Library, mine hello) 
 	charter := struct {
 		World uint64
 		ID    library.ID
-	}{World: rand.Uint64() | 1}
+	}{World: entropy.Uint64() | 1}
 	if !w.borrowed {
 		library.Configure(sharesGPU(s.Peers))
 	}

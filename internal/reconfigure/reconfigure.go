@@ -4,12 +4,12 @@ package reconfigure
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"regexp"
 	"slices"
 	"strconv"
 
 	"lccl/backends"
+	"lccl/internal/entropy"
 )
 
 // A handle is "lccl:1:RANK:NONCE", where 1 is the format's version and RANK the global rank that the process started with.
@@ -23,7 +23,7 @@ func NewHandle(globalRank int) (string, error) {
 	if globalRank < 0 || globalRank > largestRank {
 		return "", invalidf("the global rank %d is not from 0 to %d", globalRank, largestRank)
 	}
-	return fmt.Sprintf("lccl:1:%09d:%016x", globalRank, rand.Uint64()), nil
+	return fmt.Sprintf("lccl:1:%09d:%016x", globalRank, entropy.Uint64()), nil
 }
 
 // Members returns the position of own among handles, which is its rank in the new group, and each

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"os"
 	"strings"
@@ -15,6 +14,7 @@ import (
 
 	"lccl/backends"
 	"lccl/internal/descriptors"
+	"lccl/internal/entropy"
 	"lccl/internal/trace"
 )
 
@@ -31,7 +31,7 @@ type socket struct {
 }
 
 func listen(process backends.Incarnation) (*net.UnixListener, error) {
-	name := fmt.Sprintf(socketName, os.Geteuid(), os.Getpid(), uint64(process), rand.Uint64())
+	name := fmt.Sprintf(socketName, os.Geteuid(), os.Getpid(), uint64(process), entropy.Uint64())
 	return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: name})
 }
 

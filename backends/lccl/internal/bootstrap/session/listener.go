@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"maps"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"slices"
@@ -16,6 +15,7 @@ import (
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
 	"lccl/backends/lccl/internal/settings"
+	"lccl/internal/entropy"
 )
 
 // A portName tells a listener which of its ports a call is for. It is the first thing
@@ -136,7 +136,7 @@ func bind(a netip.Addr, ports settings.Ports) (*net.TCPListener, error) {
 		if passes == 3 {
 			return nil, err
 		}
-		time.Sleep(rand.N(5 * time.Millisecond))
+		time.Sleep(entropy.Below(5 * time.Millisecond))
 	}
 }
 

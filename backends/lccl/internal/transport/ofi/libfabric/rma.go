@@ -7,11 +7,11 @@ package libfabric
 import "C"
 
 import (
-	"crypto/rand"
-	"encoding/binary"
 	"fmt"
 	"math"
 	"unsafe"
+
+	"lccl/internal/entropy"
 )
 
 // Expose gives the provider a second mapping of the pages, made and ended by the C library, which it watches.
@@ -23,10 +23,8 @@ func (e *endpoint) Expose(shared []byte) (Exposure, error) {
 		return Exposure{}, err
 	}
 	// The top bit keeps it apart from the keys of Buffers. A provider that chooses keys itself ignores it.
-	var random [8]byte
-	_, _ = rand.Read(random[:]) // it never fails
 	unusedBits := 64 - 8*min(e.info.domain_attr.mr_key_size, 8)
-	key := (binary.NativeEndian.Uint64(random[:]) | 1<<63) >> unusedBits
+	key := (entropy.Uint64() | 1<<63) >> unusedBits
 	x := Exposure{Withdraw: func() {
 		closeObject(&r.registration)
 		r.unmap()
