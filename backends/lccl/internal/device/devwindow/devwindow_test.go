@@ -201,7 +201,8 @@ func TestAReleasedWindowRefusesItsPeers(t *testing.T) {
 	})
 }
 
-func TestARefusedGetHoldsItsStreamUntilTheFailureIsKnown(t *testing.T) {
+// withFreedTarget runs origin on rank 0, with a window that rank 1 has freed. Rank 1 must then hear of a mismatch.
+func withFreedTarget(t *testing.T, origin func(*rank, backends.Window)) {
 	pair.run(t, func(r *rank) {
 		w, other := r.window(8, r.exportable(8)), r.window(0, symmetric)
 		if r.Rank() == 1 {
@@ -211,6 +212,12 @@ func TestARefusedGetHoldsItsStreamUntilTheFailureIsKnown(t *testing.T) {
 			assert.ErrorIs(t, r.do(await(other, 0, 0, 1)), backends.ErrMismatch)
 			return
 		}
+		origin(r, w)
+	})
+}
+
+func TestARefusedGetHoldsItsStreamUntilTheFailureIsKnown(t *testing.T) {
+	withFreedTarget(t, func(r *rank, w backends.Window) {
 		release := r.gpu.Hold(r.stream) // so that the launch cannot see the refusal
 		got := r.launch(get(w, 1, 0, r.upload(make([]byte, 8))))
 		release()
@@ -223,15 +230,7 @@ func TestARefusedGetHoldsItsStreamUntilTheFailureIsKnown(t *testing.T) {
 // A failed kernel holds its stream only for a while, and a process may be stopped for longer.
 func TestAGetThatFailsWhileNoOneWatchesOverwritesItsOutput(t *testing.T) {
 	devwindow.Hurry(t)
-	pair.run(t, func(r *rank) {
-		w, other := r.window(8, r.exportable(8)), r.window(0, symmetric)
-		if r.Rank() == 1 {
-			w.Release()
-		}
-		if r.awaitRank1(other); r.Rank() == 1 {
-			assert.ErrorIs(t, r.do(await(other, 0, 0, 1)), backends.ErrMismatch)
-			return
-		}
+	withFreedTarget(t, func(r *rank, w backends.Window) {
 		op, release := get(w, 1, 0, r.upload(make([]byte, 8))), r.gpu.Hold(r.stream) // so that the launch cannot see the refusal
 		op.Launch = &backends.Launch{Timeout: time.Millisecond}
 		got := r.launch(op)
