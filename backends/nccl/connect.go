@@ -38,11 +38,6 @@ func (p provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error)
 	if err != nil {
 		return nil, err
 	}
-	if s.OnlyMessages {
-		if e.pair, err = newPair(ctx, s); err != nil {
-			return e.ready(ctx, err)
-		}
-	}
 	// Communicators that share resources share their abort flag: one group's failure
 	// would end another's kernels, and nothing would say that its results are wrong.
 	e.splittable = !slices.ContainsFunc(hellos, func(c hello) bool { return c.SharesResources })

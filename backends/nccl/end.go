@@ -10,16 +10,8 @@ import (
 	"lccl/internal/cuda"
 )
 
-// Announce implements [gpu.Announcer]. Any cause but this rank's leaving has reached all ranks already.
-func (e *engine) Announce(cause error) {
-	e.fail(cause)
-	if errors.Is(cause, backends.ErrClosed) {
-		e.worker.start(func() { e.pair.leave(e.rank) })
-	}
-}
-
 func (e *engine) Abort(cause error) {
-	e.Announce(cause)
+	e.fail(cause)
 	e.worker.start(func() {
 		if !e.library.CanShrink || !e.revoke() {
 			e.abort()
@@ -83,7 +75,6 @@ func halfOf(ctx context.Context) (context.Context, context.CancelFunc) {
 // discard frees all that the engine still has. Like the rest of this file's freeing, it runs on the worker.
 func (e *engine) discard() {
 	e.fail(backends.ErrClosed)
-	e.pair.close()
 	e.abort()
 }
 

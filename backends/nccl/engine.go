@@ -30,8 +30,6 @@ type engine struct {
 
 	// comm is set before the engine is used, unless it fails to connect.
 	comm *libnccl.Comm
-	// pair is nil unless the engine carries the lone messages of two ranks.
-	pair *pair
 
 	// mu is held for each call on comm, and guards what follows.
 	mu sync.Mutex
@@ -74,10 +72,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 		return err
 	}
 	e.launching.Store(true)
-	if op.Captured {
-		e.captured = true
-		e.pair.capture(op)
-	}
+	e.captured = e.captured || op.Captured
 	// Under capture NCCL may pick another algorithm than it would otherwise.
 	if op.Captured || e.mayConnect() {
 		e.launchInBackground(op.Stream)
@@ -125,9 +120,6 @@ func (e *engine) launchInBackground(stream cuda.Stream) {
 }
 
 func (e *engine) Poll() (settled bool, err error) {
-	if err := e.pair.heard(); err != nil {
-		e.fail(err)
-	}
 	// Whoever has the lock is about to note the state.
 	if e.mu.TryLock() {
 		if e.err() == nil {

@@ -114,7 +114,7 @@ func (s *launcher) launch(f func() error) {
 func (s *launcher) copy(to cuda.Pointer, from gpu.Span) {
 	s.launch(func() error {
 		return s.engine.kernels.Copy(s.stream, ptx.Copy{
-			To: to, From: from.Pointer, Size: from.Size, Stop: s.engine.stop.pointer, Hold: s.engine.stop.hold(s.timeout),
+			To: to, From: from.Pointer, Size: from.Size, Stop: s.engine.stop.pointer, Release: s.engine.stop.release(),
 		})
 	})
 }
@@ -130,7 +130,7 @@ func (s *launcher) await(at cuda.Pointer, value uint64, rank int) {
 	s.launch(func() error {
 		return s.engine.kernels.Wait(s.stream, ptx.Wait{
 			At: at, Value: value, Timeout: s.timeout, Stop: s.engine.stop.pointer, Code: uint32(awaitedRank + rank),
-			Hold: s.engine.stop.hold(s.timeout),
+			Release: s.engine.stop.release(),
 		})
 	})
 }

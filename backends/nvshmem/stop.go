@@ -4,10 +4,8 @@ import (
 	"math"
 	"sync"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
-	"lccl/backends/internal/ptx"
 	"lccl/internal/cuda"
 )
 
@@ -15,16 +13,14 @@ import (
 type stop struct {
 	word    *atomic.Uint32
 	pointer cuda.Pointer
-	// released is the Release of a [ptx.Hold], at releaseOffset from the flag.
+	// released is the kernels' Release, at releaseOffset from the flag.
 	released *atomic.Uint64
 }
 
 const releaseOffset = 8
 
-// hold keeps a kernel that has stopped on its stream until abort, so that the program hears of the failure first.
-func (s stop) hold(limit time.Duration) ptx.Hold {
-	return ptx.Hold{Release: s.pointer.Add(releaseOffset), Limit: limit}
-}
+// release keeps a kernel that has stopped on its stream until abort, so that the program hears of the failure first.
+func (s stop) release() cuda.Pointer { return s.pointer.Add(releaseOffset) }
 
 func (s stop) abort() {
 	s.word.Store(aborted)

@@ -157,7 +157,8 @@ func (e *execution) enqueue(engine Engine) (err error) {
 // seal puts on the stream what follows the operation, and lets the next be launched.
 func (e *execution) seal() (err error) {
 	l, stream := e.link, e.flattener.stream
-	if err := e.flattener.finish(true); err != nil {
+	e.flattener.copyOutputs()
+	if err := e.flattener.finish(); err != nil {
 		return err
 	}
 	if err := e.placeLatch(); err != nil {

@@ -30,10 +30,10 @@ type capturing struct {
 	graph *graph // once it is being enqueued
 	// minima is set if the graph's identity is checked before the operation.
 	minima cuda.Pointer
-	// expected is checked after the operation.
-	expected []expectation
-	// added is set once the operation itself has been enqueued.
-	added bool
+	// checks are made after the operation.
+	checks checks
+	// steps counts those of [captureSteps] that have been taken.
+	steps int
 }
 
 // These mark a collective that is being captured, and one that is a graph's first. It must be so on every rank.
@@ -110,26 +110,24 @@ func (e *execution) tryCapture() (launched bool, err error) {
 			return false, err
 		}
 	}
-	err = e.withEngine(func(engine Engine) (err error) {
-		if !e.enqueued {
-			if err := e.beginCaptured(engine); err != nil {
-				return err
-			}
-		}
-		if !e.capturing.added {
+	err = e.withEngine(func(engine Engine) error {
+		for c := e.capturing; c.steps < len(captureSteps); c.steps++ {
 			if settled, err := engine.Poll(); !settled || err != nil {
 				return err
 			}
-			if err := e.addCaptured(engine); err != nil {
+			if err := captureSteps[c.steps](e, engine); err != nil {
 				return err
 			}
 		}
-		if launched, err = engine.Poll(); !launched || err != nil {
-			return err
-		}
-		return e.sealCaptured()
+		launched = true
+		return nil
 	})
 	return launched, err
+}
+
+// captureSteps put an operation in its graph. Each waits until what the last gave to the engine is on the stream.
+var captureSteps = [...]func(*execution, Engine) error{
+	(*execution).beginCaptured, (*execution).addCaptured, (*execution).confirmCaptured, (*execution).sealCaptured,
 }
 
 // beginCaptured puts in the graph what precedes the operation.
@@ -154,9 +152,9 @@ func (e *execution) beginCaptured(engine Engine) (err error) {
 	return err
 }
 
-func (e *execution) addCaptured(engine Engine) (err error) {
+func (e *execution) addCaptured(engine Engine) error {
 	if e.capturing.minima != 0 {
-		if err := e.checkGraph(e.capturing.minima); err != nil {
+		if err := e.checkIdentity(e.capturing.minima); err != nil {
 			return err
 		}
 	}
@@ -164,23 +162,28 @@ func (e *execution) addCaptured(engine Engine) (err error) {
 	if e.flattener.translate(&e.form, e.op, rank, e.link.members); e.flattener.err != nil {
 		return e.flattener.err
 	}
-	if _, compares := engine.(Fingerprinter); !compares {
-		if e.capturing.expected, err = e.addIdentities(); err != nil {
+	if e.needsStamps() && !e.op.Kind.IsCollective() {
+		if err := e.stampMessages(); err != nil {
 			return err
 		}
 	}
-	e.capturing.added, e.form.Captured = true, true
+	e.form.Captured = true
 	return engine.Enqueue(&e.form)
 }
 
-func (e *execution) sealCaptured() error {
-	s, stream := e.capturing.graph, e.flattener.stream
-	for _, x := range e.capturing.expected {
-		if err := e.check(x); err != nil {
-			return err
-		}
+func (e *execution) confirmCaptured(engine Engine) error {
+	if e.needsStamps() && e.op.Kind.IsCollective() {
+		return e.sumStamps(engine)
 	}
-	if err := cmp.Or(e.flattener.finish(true), e.slot.kernels.Latch(stream, s.ending(e.form.Stop), fillsOf(e.op, e.comm.Rank()))); err != nil {
+	return e.checksumReceived()
+}
+
+func (e *execution) sealCaptured(Engine) error {
+	s, stream := e.capturing.graph, e.flattener.stream
+	// The latch reads the checks, so it comes before the scratch memory is given back.
+	e.flattener.copyOutputs()
+	latch := s.ending(e.form.Stop, e.capturing.checks)
+	if err := cmp.Or(e.slot.kernels.Latch(stream, latch, fillsOf(e.op, e.comm.Rank())), e.flattener.finish()); err != nil {
 		return err
 	}
 	end, err := e.comm.marks.record(stream)

@@ -33,7 +33,7 @@ func (e *execution) drain() {
 		defer e.comm.marks.release(start)
 		defer e.comm.marks.release(end)
 		_ = e.comm.device.Do(func() error { // a context that has failed runs nothing more
-			_ = e.flattener.finish(false)
+			_ = e.flattener.finish()
 			for began := time.Now(); end != nil && time.Since(began) < drainTime; time.Sleep(time.Millisecond) {
 				begun, _ := start.Reached()
 				if ended, err := end.Reached(); !begun || ended || err != nil {

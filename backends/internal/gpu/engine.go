@@ -37,7 +37,8 @@ type Chooser interface {
 type AllOrNone interface{ NeedsAllRanks() }
 
 // A Spoiler is a Provider whose aborted operations may let the other ranks' end, with wrong outputs.
-// So a stream goes past one of its operations only once the other ranks have confirmed that they had not aborted.
+// So a stream goes past one of its operations only once the other ranks have confirmed that they had not aborted:
+// see [checker], and for graphs [execution.sumStamps].
 type Spoiler interface{ AbortSpoilsPeers() }
 
 // A Keeper is a Provider with state of the whole process, which it ends when no communicator is left.
@@ -121,12 +122,6 @@ type Mismatch struct {
 func (m *Mismatch) Error() string { return m.Err.Error() }
 func (m *Mismatch) Unwrap() error { return m.Err }
 
-// An Announcer is an Engine of a [Spoiler] that has its own way to tell its other ranks of a failure, for their replays of graphs.
-type Announcer interface {
-	// Announce is called before Abort, and under its rules. It releases no stream.
-	Announce(cause error)
-}
-
 // A Splitter is an Engine that can be split for less than it costs to connect anew.
 type Splitter interface {
 	// Split is called by all ranks, with the engine idle. A rank that joins no
@@ -191,8 +186,8 @@ type Op struct {
 	Messages []Message
 	Access   *backends.Access
 
-	// Stop is set by Enqueue to the stop flag of its kernels, if they have one. A kernel that has failed holds its
-	// stream only for a while. If the host is later than that, this still gets the outputs overwritten.
+	// Stop is set by Enqueue to the stop flag of its kernels, if they have one. A kernel that finds it
+	// set ends at once, so the operation's latch has to hold the stream instead.
 	Stop cuda.Pointer
 }
 

@@ -85,20 +85,13 @@ func (c *communicator) awaitCause(err error) {
 	}
 }
 
-// warningTime is how long a [Spoiler]'s other ranks have to hear of a failure, if they may be replaying graphs.
-// No host confirms a replay. Their watchers look for news several times within it.
-const warningTime = 300 * time.Millisecond
-
 // abortEngines releases the streams, but only once the program has been told: it may read an output
 // as soon as its stream goes on. Every caller waits for that.
 func (c *communicator) abortEngines(cause error) {
 	c.aborting.Do(func() {
-		spoils := c.announceAbort(cause) && c.replays.any()
+		c.announceAbort(cause)
 		c.failureCallbacks.call(cause)
 		c.latches.fail() // before the kernels are aborted, as they may end at a latch that is open
-		if spoils {
-			time.Sleep(warningTime)
-		}
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.aborted = cause
@@ -108,28 +101,14 @@ func (c *communicator) abortEngines(cause error) {
 	})
 }
 
-// announceAbort tells the other ranks, and reports whether an abort of the engines can spoil their operations.
-func (c *communicator) announceAbort(cause error) (spoils bool) {
+// announceAbort tells the other ranks.
+func (c *communicator) announceAbort(cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.end(cause) // first, so that no operation takes the end of its aborted kernels for success
-	for key, l := range c.links {
+	for _, l := range c.links {
 		if l.comparer != nil {
 			l.comparer.Abort(cause)
 		}
-		s := c.settled(key)
-		if s == nil {
-			continue
-		}
-		if _, ok := s.provider.(Spoiler); ok {
-			spoils = true
-		}
-		_ = s.use(func(e Engine) error { // one that is not there has no one to tell
-			if announcer, ok := e.(Announcer); ok {
-				announcer.Announce(l.inOwnTerms(cause))
-			}
-			return nil
-		})
 	}
-	return spoils
 }

@@ -87,17 +87,21 @@ func (f *flattener) output(b backends.Buffer) Span {
 	return s
 }
 
-// finish copies the outputs to their places, if the operation is on the stream, and gives back the scratch memory.
-func (f *flattener) finish(enqueued bool) error {
+// copyOutputs puts the outputs in their places, once the operation is on the stream. Its error is f's.
+func (f *flattener) copyOutputs() {
 	for _, out := range f.outputs {
 		at := out.flat
 		for address, size := range out.buffer.Runs() {
-			if f.err == nil && enqueued {
+			if f.err == nil {
 				f.err = f.stream.Copy(cuda.Pointer(address), at, size)
 			}
 			at = at.Add(size)
 		}
 	}
+}
+
+// finish gives back the scratch memory.
+func (f *flattener) finish() error {
 	for _, p := range f.scratch {
 		f.err = cmp.Or(f.err, f.stream.Free(p))
 	}

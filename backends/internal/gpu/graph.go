@@ -21,8 +21,9 @@ type graph struct {
 	memory   cuda.Pinned // its counters
 
 	// The operation whose turn it is to be launched owns these.
-	tail       *mark // the end of the last operation, as a captured event
-	tailStream cuda.Stream
+	tail        *mark // the end of the last operation, as a captured event
+	tailStream  cuda.Stream
+	hasMessages bool
 
 	// The replays' mu guards the rest.
 	ops        []capturedOp
@@ -39,10 +40,13 @@ type graph struct {
 // counters has the words that a graph and the host share. The device writes the first cache line, and the host the second.
 type counters struct {
 	begun, ended atomic.Uint64
-	// differs is set if the ranks replay different graphs, or different messages.
+	// stamped counts the collectives that have been stamped, and spoiled is the first check of stamps to fail.
+	stamped atomic.Uint64
+	spoiled reportedCheck
+	// differs is set if the ranks replay different graphs.
 	minima  [2]atomic.Uint64
 	differs atomic.Uint32
-	_       [92]byte
+	_       [44]byte
 
 	allowed atomic.Uint64
 	// failed is set once the program has been told of a failure, and stop once the group has been closed.
@@ -92,9 +96,12 @@ func (s *graph) beginning(isFirst bool) ptx.Tally {
 	return t
 }
 
-// ending returns what follows an operation in the graph. It waits for nothing, but overwrites the outputs after a failure.
-func (s *graph) ending(stop cuda.Pointer) ptx.Latch {
-	return ptx.Latch{Word: s.address(unsafe.Offsetof(counters{}.failed)), Stop: stop, Count: s.address(unsafe.Offsetof(counters{}.ended))}
+// ending returns what follows an operation in the graph. It waits only if the operation has failed, and then overwrites the outputs.
+func (s *graph) ending(stop cuda.Pointer, c checks) ptx.Latch {
+	return ptx.Latch{
+		Word: s.address(unsafe.Offsetof(counters{}.failed)), Stop: stop, Count: s.address(unsafe.Offsetof(counters{}.ended)),
+		Checks: c.first, CheckCount: c.count, Report: s.address(unsafe.Offsetof(counters{}.spoiled)),
+	}
 }
 
 // counts reads ended first, so that it is never above begun.

@@ -23,7 +23,8 @@ type replays struct {
 
 	mu      sync.Mutex
 	graphs  map[graphKey]*graph
-	retired uint64 // the steps of the graphs that are gone
+	counts  map[int]*messageCounts // by the key of their link
+	retired uint64                 // the steps of the graphs that are gone
 	pages   []cuda.Pinned
 	idle    []cuda.Pinned // cut from pages, for a graph each
 	failure error
@@ -44,14 +45,7 @@ func (r *replays) hasCollective(capture cuda.Capture) bool {
 	return s != nil && s.ops[len(s.ops)-1].upTo > 0
 }
 
-// any reports whether there are graphs.
-func (r *replays) any() bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return len(r.graphs) > 0
-}
-
-// takeMemory returns zeros for a graph.
+// takeMemory returns zeros for a graph, or for the counts of messages.
 func (r *replays) takeMemory() (cuda.Pinned, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -211,18 +205,21 @@ func (r *replays) close(ctx context.Context, cause error) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.forbid()
-		go r.freeAfterGraphs(pages, r.graphs)
-		r.graphs = nil
+		go r.freeAfterGraphs(pages, r.graphs, r.counts)
+		r.graphs, r.counts = nil, nil
 	})
 }
 
 // freeAfterGraphs has no deadline: a program may keep a graph for good.
-func (r *replays) freeAfterGraphs(pages []cuda.Pinned, graphs map[graphKey]*graph) {
+func (r *replays) freeAfterGraphs(pages []cuda.Pinned, graphs map[graphKey]*graph, counts map[int]*messageCounts) {
 	for _, s := range graphs {
 		s.lifetime.Wait()
 		s.lifetime.Close()
 	}
 	_ = r.comm.device.Do(func() error {
+		for _, c := range counts {
+			_ = c.updated.Destroy() // it fails only once the context has
+		}
 		freePages(pages)
 		return nil
 	})

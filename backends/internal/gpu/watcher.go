@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// lookEvery is well within warningTime. Nothing announces a replay, so a watcher looks even while there is none.
+	// lookEvery bounds how late a failure is found. Nothing announces a replay, so a watcher looks even while there is none.
 	lookEvery = 50 * time.Millisecond
 	// absenceTime is how long a collective may still take once a rank has left, who may have finished it first.
 	absenceTime = 5 * time.Second
@@ -22,9 +22,10 @@ const (
 
 // A survey is what one look at the graphs has found.
 type survey struct {
-	steps    uint64
-	moved    bool
-	mismatch error
+	steps uint64
+	moved bool
+	// fault is what a graph has found by itself.
+	fault error
 	// active has the operations that are running, or whose graph has moved since the last look.
 	active []activity
 }
@@ -86,7 +87,8 @@ func (r *replays) survey() (s survey, found bool) {
 	now := time.Now()
 	s.steps = r.retired
 	for _, graph := range r.graphs {
-		s.steps, s.mismatch = s.steps+graph.steps(), cmp.Or(s.mismatch, graph.mismatch(r.comm.Rank()))
+		s.steps += graph.steps()
+		s.fault = cmp.Or(s.fault, graph.mismatch(r.comm.Rank()), graph.words().spoiled.fault(r.comm.Rank()))
 		begun, ended := graph.counts()
 		moved := begun+ended != graph.seen
 		if moved {
@@ -113,8 +115,9 @@ func (r *replays) judge(s survey) error {
 	if heard != nil && !errors.Is(heard, backends.ErrClosed) { // which is this rank's own leaving
 		return heard
 	}
-	if s.mismatch != nil {
-		return s.mismatch
+	if s.fault != nil {
+		c.awaitCause(s.fault)
+		return s.fault
 	}
 	r.progress.take(s.steps, lookEvery/2)
 	for _, a := range s.active {

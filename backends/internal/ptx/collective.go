@@ -54,8 +54,8 @@ type Collective struct {
 	Timeout time.Duration
 	// Stop is also where the kernel reports a failure, for [ReadStop].
 	Stop cuda.Pointer
-	// Hold applies once it has reported one.
-	Hold Hold
+	// Release applies once it has reported one.
+	Release cuda.Pointer
 	// SlotSize never changes. A channel takes a Piece of each span at a time, until it is past the
 	// Longest that any rank has. Piece is at most SlotSize, and both are multiples of [Vector].
 	SlotSize, Piece, Longest int

@@ -23,8 +23,13 @@ type Fill struct {
 type Latch struct {
 	Word  cuda.Pointer
 	Value uint64
-	// Stop, which may be 0, is that of the operation's kernels. If it is set, the latch makes its fills too.
+	// Stop, which may be 0, is that of the operation's kernels. If it is set, the latch waits for [Failed].
 	Stop cuda.Pointer
+	// It also does if one of the CheckCount at Checks fails. It then copies that [Check]'s labels,
+	// and last its Source, to Report, unless there is one already.
+	Checks     cuda.Pointer
+	CheckCount int
+	Report     cuda.Pointer
 	// The uint64 Reached is set to 1 first, and 1 is added to the uint64 Count last. Either may be 0.
 	Reached, Count cuda.Pointer
 }
@@ -47,6 +52,6 @@ func (k *Kernels) Latch(s cuda.Stream, g Latch, fills []Fill) error {
 		if err := cuda.Launch(s, k.latch, 1, min(k.threads, latchThreads), &a); err != nil || len(fills) == 0 {
 			return err
 		}
-		g.Reached = 0
+		g.Reached, g.CheckCount = 0, 0
 	}
 }

@@ -83,8 +83,8 @@ type Copy struct {
 	To, From cuda.Pointer
 	Size     int
 	Stop     cuda.Pointer
-	// Hold applies if it has not copied them all.
-	Hold Hold
+	// Release applies if it has not copied them all.
+	Release cuda.Pointer
 }
 
 // Copy launches c.
@@ -112,8 +112,8 @@ type Errands struct {
 	FormSize, Ring       int
 	Timeout              time.Duration
 	Stop                 cuda.Pointer
-	// Hold applies if it has set Stop.
-	Hold Hold
+	// Release applies if it has set Stop.
+	Release cuda.Pointer
 }
 
 // ErrandBlocks is how many blocks run [Errands].
@@ -150,8 +150,8 @@ type Wait struct {
 	Timeout time.Duration
 	Stop    cuda.Pointer
 	Code    uint32
-	// Hold applies if it ends without the value.
-	Hold Hold
+	// Release applies if it ends without the value.
+	Release cuda.Pointer
 }
 
 // Wait launches w.

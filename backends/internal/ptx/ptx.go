@@ -5,6 +5,9 @@
 //
 // A Stop is the address of a uint32 in [cuda.Pinned] memory. A kernel that finds it
 // nonzero at its start writes nothing, and one that is waiting soon gives up.
+//
+// A Release is the address of a uint64 there, or 0. A kernel that has failed keeps its stream until that
+// is nonzero, however long it takes. So the host can report the failure before the program reads any output.
 package ptx
 
 import (
@@ -28,7 +31,7 @@ const (
 
 // Kernels are those of one device. They may be launched from any goroutine.
 type Kernels struct {
-	reduceBytes, reduceWords, copy, errands, signal, wait, tally, latch, collective cuda.Kernel
+	reduceBytes, reduceWords, copy, errands, signal, wait, tally, stamp, checksum, latch, collective cuda.Kernel
 
 	processors, threads int
 }
@@ -76,7 +79,7 @@ func load(device *cuda.Device) (*Kernels, error) {
 		for name, kernel := range map[string]*cuda.Kernel{
 			"lccl_reduce_bytes": &k.reduceBytes, "lccl_reduce_words": &k.reduceWords, "lccl_copy": &k.copy,
 			"lccl_errands": &k.errands, "lccl_signal": &k.signal, "lccl_wait": &k.wait, "lccl_collective": &k.collective,
-			"lccl_tally": &k.tally, "lccl_latch": &k.latch,
+			"lccl_tally": &k.tally, "lccl_stamp": &k.stamp, "lccl_checksum": &k.checksum, "lccl_latch": &k.latch,
 		} {
 			if err == nil {
 				*kernel, err = module.Kernel(name)

@@ -20,7 +20,8 @@ func TestArgumentsMatchTheKernels(t *testing.T) {
 	source := "#include <cstddef>\n#include \"cuda/arguments.cuh\"\n"
 	wordBreak := regexp.MustCompile(`([a-z])([A-Z])`)
 	for _, argument := range []any{
-		Fill{}, Latch{}, LatchArgument{}, Hold{}, Reduction{}, Copy{}, Errands{}, Signal{}, Wait{}, Tally{}, Span{}, Fingerprint{}, Place{}, Collective{},
+		Fill{}, Latch{}, LatchArgument{}, Check{}, Stamp{}, Checksum{},
+		Reduction{}, Copy{}, Errands{}, Signal{}, Wait{}, Tally{}, Span{}, Fingerprint{}, Place{}, Collective{},
 	} {
 		whole := reflect.TypeOf(argument)
 		source += fmt.Sprintf("static_assert(sizeof(%s) == %d);\n", whole.Name(), whole.Size())

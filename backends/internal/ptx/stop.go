@@ -2,21 +2,12 @@ package ptx
 
 import (
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"lccl/internal/cuda"
 )
 
-// A Hold keeps a kernel that has failed on its stream, until the uint64 at Release is not 0 or Limit
-// has passed. So the host can report the failure before the program gets to read an output that
-// was never written. The zero Hold keeps nothing.
-type Hold struct {
-	Release cuda.Pointer
-	Limit   time.Duration
-}
-
-// A Stopper is the pinned memory of a Stop, and of the Release of a [Hold].
+// A Stopper is the pinned memory of a Stop and a Release.
 type Stopper struct{ memory cuda.Pinned }
 
 type stopWords struct {
@@ -38,15 +29,15 @@ func (s *Stopper) words() *stopWords { return (*stopWords)(unsafe.Pointer(&s.mem
 // Stop is for a kernel's argument.
 func (s *Stopper) Stop() cuda.Pointer { return s.memory.Pointer }
 
-// Hold is for a kernel's argument.
-func (s *Stopper) Hold(limit time.Duration) Hold {
-	return Hold{Release: s.memory.Pointer.Add(int(unsafe.Offsetof(stopWords{}.release))), Limit: limit}
+// Release is for a kernel's argument.
+func (s *Stopper) Release() cuda.Pointer {
+	return s.memory.Pointer.Add(int(unsafe.Offsetof(stopWords{}.release)))
 }
 
 // Code returns why the kernels have stopped, or 0.
 func (s *Stopper) Code() uint32 { return s.words().stop.Load() }
 
-// Abort stops the kernels with a code, unless they have stopped, and ends every hold.
+// Abort stops the kernels with a code, unless they have stopped, and releases their streams.
 func (s *Stopper) Abort(code uint32) {
 	s.words().stop.CompareAndSwap(0, code)
 	s.words().release.Store(1)

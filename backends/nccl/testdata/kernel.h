@@ -47,6 +47,7 @@ struct Call {
 struct Kernel {
   std::shared_ptr<Comm> comm;
   drv_handle stream = 0;
+  std::atomic<int> &begun;
   const std::atomic<int> &stalled;
   std::vector<Call> calls;
   // Whether peers write straight into its buffers.
@@ -121,6 +122,7 @@ struct Kernel {
   }
 
   void run() const {
+    begun++;
     await(comm->aborted, [&] { return stalled == 0; });
     auto sent = with_self(API_SEND), received = with_self(API_RECV);
     for (size_t i = 0; i < sent.size(); i++) {

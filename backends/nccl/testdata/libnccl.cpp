@@ -17,7 +17,7 @@ void sim_nccl_fail(int device, int result);
 void sim_nccl_fail_calls(const char *symbol, int device, int result);
 // While `stalled`, what `symbol` begins on a device stays in progress. "kernel" stalls those.
 void sim_nccl_stall(const char *symbol, int device, int stalled);
-// Returns how often `symbol` has been called on a device.
+// Returns how often `symbol` has been called on a device, or a "kernel" has begun.
 long sim_nccl_calls(const char *symbol, int device);
 // Returns the id of the thread that made the last launch on a device.
 long sim_nccl_launcher(int device);
@@ -187,7 +187,8 @@ int add(const char *symbol, api_handle handle, api_handle stream, Call call, int
   }
   forbid(call.overlaps_out_of_place(comm.rank, comm.size), "buffers overlap, but not in place");
   if (group.kernel == nullptr) {
-    group.kernel = new Kernel{entry.comm, stream, control("kernel", comm.device).stalled, {}};
+    auto &kernels = control("kernel", comm.device);
+    group.kernel = new Kernel{entry.comm, stream, kernels.calls, kernels.stalled, {}};
   }
   forbid(group.kernel->comm != entry.comm || group.kernel->stream != stream,
          "a group of several communicators or streams is not modelled");

@@ -83,12 +83,14 @@ class Mesh {
     return kAborted;
   }
 
-  // Sends junk for what has not been sent, as far as that needs no waiting.
+  // Sends what has not been sent, as far as that needs no waiting. NCCL's protocol for small
+  // messages still copies them after an abort. That for large ones does not, so those are junk.
   void feign(const std::vector<Transfer> &transfers) const {
     for (const Transfer &t : transfers) {
       if (!t.is_send || t.size == 0) continue;
       std::vector<char> junk(t.size, 0x5b);
-      send(sockets_[t.peer * kChannels + t.channel], junk.data(), t.size, MSG_NOSIGNAL);
+      send(sockets_[t.peer * kChannels + t.channel], t.size <= kSmall ? t.data : junk.data(),
+           t.size, MSG_NOSIGNAL);
     }
   }
 
@@ -97,6 +99,7 @@ class Mesh {
   }
 
  private:
+  static constexpr size_t kSmall = 16;
   static constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
   static int open() { return socket(AF_UNIX, SOCK_STREAM | kFlags, 0); }

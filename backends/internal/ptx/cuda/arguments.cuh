@@ -31,10 +31,6 @@ enum Update : u8 { kSet = 1, kAdd };
 
 constexpr u32 kMaxThreads = 512;
 
-struct Hold {
-  u64 release, limit;
-};
-
 struct Reduction {
   u64 to, from, stride, size;
   u64 factors, factor_stride;
@@ -46,7 +42,7 @@ struct Reduction {
 
 struct Copy {
   u64 to, from, size, stop;
-  Hold hold;
+  u64 release;
 };
 
 struct Errands {
@@ -54,7 +50,7 @@ struct Errands {
   u64 ordered, done, forms;
   u64 form_size, ring;
   u64 timeout, stop;
-  Hold hold;
+  u64 release;
 };
 
 struct Signal {
@@ -65,7 +61,7 @@ struct Signal {
 struct Wait {
   u64 at, value, timeout, stop;
   u32 code;
-  Hold hold;
+  u64 release;
 };
 
 struct Tally {
@@ -80,8 +76,23 @@ struct Fill {
   u8 byte;
 };
 
+struct Check {
+  u64 label, sum, expected_label, expected_sum, source;
+};
+
+struct Stamp {
+  u64 at, count, failed;
+  Check weights;
+};
+
+struct Checksum {
+  u64 data, size, sum;
+};
+
 struct Latch {
-  u64 word, value, stop, reached, count;
+  u64 word, value, stop;
+  u64 checks, check_count, report;
+  u64 reached, count;
 };
 
 struct LatchArgument {
@@ -113,7 +124,7 @@ struct Collective {
   Fingerprint fingerprint;
   double factor;
   u64 timeout, stop;
-  Hold hold;
+  u64 release;
   u64 slot_size, piece, longest;
   u32 rank, ranks;
   u32 first_source, sources;

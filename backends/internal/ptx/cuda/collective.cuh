@@ -68,7 +68,7 @@ DEVICE void fail(const Collective &c, Outcome outcome, u32 peer) {
   if (exchange(&board_of(c, c.rank)->failed, 1) == 0) {
     store_release(memory<u32>(c.stop),
                   outcome | u32(c.captured) << 3 | peer << 4 | u32(c.fingerprint.seq) << 8);
-    hold(c.hold);
+    hold(c.release);
   }
 }
 

@@ -38,6 +38,9 @@ DEVICE void add_release(u64 *p, u64 value) {
   asm volatile("red.release.sys.add.u64 [%0], %1;" : : "l"(p), "l"(value) : "memory");
 }
 
+// The compiler joins the adds of a warp's threads into one.
+DEVICE void add_relaxed(u64 *p, u64 value) { atomicAdd(p, value); }
+
 // increment returns the new value. No later access comes before it.
 DEVICE u64 increment(u64 *p) {
   u64 old;

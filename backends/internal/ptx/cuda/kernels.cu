@@ -11,6 +11,7 @@
 #include "memory.cuh"
 #include "wait.cuh"
 #include "local.cuh"
+#include "check.cuh"
 #include "latch.cuh"
 #include "collective.cuh"
 // clang-format on

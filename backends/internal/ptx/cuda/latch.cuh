@@ -17,9 +17,10 @@ DEVICE void fill(const Fill &f, Team team) {
 DEVICE bool has_failed(const Latch &g) {
   if (g.reached != 0) store_release(memory<u64>(g.reached), u64(1));
   if (g.word == 0) return true;
+  const u64 awaited = is_set(g.stop) || !checks_hold(g) ? kFailed : g.value;
   u64 word;
-  ROLLED while ((word = load_acquire(memory<u64>(g.word))) < g.value) relax();
-  return word >= kFailed || is_set(g.stop);
+  ROLLED while ((word = load_acquire(memory<u64>(g.word))) < awaited) relax();
+  return word >= kFailed;
 }
 
 // Its grid is one block.

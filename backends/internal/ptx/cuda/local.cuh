@@ -39,7 +39,7 @@ KERNEL(lccl_copy, Copy, 2) {
   if (!block_stops(argument.stop)) {
     copy_bytes(argument.to, argument.from, argument.size, whole_grid());
   } else if (threadIdx.x == 0) {
-    hold(argument.hold);
+    hold(argument.release);
   }
 }
 
@@ -54,7 +54,7 @@ DEVICE bool is_ordered(const Errands &a, u64 ticket) {
       wait_until(memory<u64>(a.ordered), ticket, a.timeout, [stop] { return is_set(stop); });
   if (waited == Waited::kExpired) {
     store_release(memory<u32>(stop), 1u);
-    hold(a.hold);
+    hold(a.release);
   }
   return !is_set(stop);
 }
@@ -90,7 +90,7 @@ KERNEL(lccl_wait, Wait, 1) {
   const Waited waited = wait_until(memory<u64>(argument.at), argument.value, argument.timeout,
                                    [stop] { return is_set(stop); });
   if (waited == Waited::kExpired) store_release(memory<u32>(stop), argument.code);
-  if (waited != Waited::kArrived) hold(argument.hold);
+  if (waited != Waited::kArrived) hold(argument.release);
 }
 
 KERNEL(lccl_tally, Tally, 1) {

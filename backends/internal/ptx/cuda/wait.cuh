@@ -1,4 +1,4 @@
-// Waiting, in a way that always ends.
+// Waiting for other ranks, and for the host.
 
 // A look at host memory crosses the bus, and takes as long as several polls.
 constexpr u32 kPollsPerLook = 64;
@@ -28,6 +28,7 @@ DEVICE Waited wait_until(const u64 *word, u64 value, u64 timeout, GiveUp give_up
 }
 
 // hold keeps a kernel that has failed on its stream, until the host has heard of the failure.
-DEVICE void hold(Hold h) {
-  if (h.release != 0) wait_until(memory<u64>(h.release), 1, h.limit, [] { return false; });
+DEVICE void hold(u64 release) {
+  if (release == 0) return;
+  ROLLED while (load_acquire(memory<u64>(release)) == 0) relax();
 }

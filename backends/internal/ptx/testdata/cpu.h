@@ -42,6 +42,7 @@ inline u64 load_acquire(const u64 *p) { return __atomic_load_n(p, __ATOMIC_ACQUI
 inline void store_release(u32 *p, u32 value) { __atomic_store_n(p, value, __ATOMIC_RELEASE); }
 inline void store_release(u64 *p, u64 value) { __atomic_store_n(p, value, __ATOMIC_RELEASE); }
 inline void add_release(u64 *p, u64 value) { __atomic_fetch_add(p, value, __ATOMIC_RELEASE); }
+inline void add_relaxed(u64 *p, u64 value) { __atomic_fetch_add(p, value, __ATOMIC_RELAXED); }
 inline u64 increment(u64 *p) { return __atomic_add_fetch(p, 1, __ATOMIC_SEQ_CST); }
 inline u32 exchange(u32 *p, u32 value) { return __atomic_exchange_n(p, value, __ATOMIC_RELAXED); }
 

@@ -130,5 +130,7 @@ extern "C" const Export sim_kernel_lccl_signal = exported<Signal, lccl_signal>;
 extern "C" const Export sim_kernel_lccl_wait = exported<Wait, lccl_wait>;
 extern "C" const Export sim_kernel_lccl_collective = exported<Collective, lccl_collective>;
 extern "C" const Export sim_kernel_lccl_tally = exported<Tally, lccl_tally>;
+extern "C" const Export sim_kernel_lccl_stamp = exported<Stamp, lccl_stamp>;
+extern "C" const Export sim_kernel_lccl_checksum = exported<Checksum, lccl_checksum>;
 extern "C" const Export sim_kernel_lccl_latch = exported<LatchArgument, lccl_latch>;
 #pragma GCC visibility pop

@@ -50,16 +50,14 @@ func (a access) enqueue() error {
 
 func (a access) await(at cuda.Pointer, value uint64, timeout time.Duration, reason stopCode) error {
 	return a.kernels.Wait(a.Stream, ptx.Wait{
-		At: at, Value: value, Timeout: timeout, Stop: a.stop.Stop(), Code: reason.naming(a.Peer), Hold: a.hold(),
+		At: at, Value: value, Timeout: timeout, Stop: a.stop.Stop(), Code: reason.naming(a.Peer), Release: a.stop.Release(),
 	})
 }
-
-func (a access) hold() ptx.Hold { return a.stop.Hold(withGrace(a.Timeout)) }
 
 // copy allows for a local buffer that is itself a part of the window.
 func (a access) copy(to, from cuda.Pointer, size int) error {
 	if to == from || to.Add(size) <= from || from.Add(size) <= to {
-		return a.kernels.Copy(a.Stream, ptx.Copy{To: to, From: from, Size: size, Stop: a.stop.Stop(), Hold: a.hold()})
+		return a.kernels.Copy(a.Stream, ptx.Copy{To: to, From: from, Size: size, Stop: a.stop.Stop(), Release: a.stop.Release()})
 	}
 	scratch, err := a.Borrow(size)
 	if err != nil {

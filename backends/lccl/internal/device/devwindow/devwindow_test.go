@@ -169,7 +169,7 @@ func TestAbortEndsAWaitAndSkipsWhatFollows(t *testing.T) {
 	})
 }
 
-func TestAWaitEndsThoughNoOneWatchesIt(t *testing.T) {
+func TestAWaitThatHasTimedOutHoldsItsStreamUntilThatIsKnown(t *testing.T) {
 	devwindow.Hurry(t)
 	pair.run(t, func(r *rank) {
 		w := r.window(0, symmetric)
@@ -180,9 +180,10 @@ func TestAWaitEndsThoughNoOneWatchesIt(t *testing.T) {
 		}
 		waited := r.launch(op)
 		if r.Rank() == 0 {
-			r.gpu.Must(r.stream.Synchronize)
+			assert.False(t, r.gpu.Finishes(r.stream, 500*time.Millisecond), "the stream has gone on, and the group knows of no failure")
 		}
 		r.assertFault(waited(), backends.ErrTimeout, []int{1}, "rank 0 waited for a signal from rank 1")
+		r.gpu.Must(r.stream.Synchronize)
 	})
 }
 
@@ -216,28 +217,18 @@ func withFreedTarget(t *testing.T, origin func(*rank, backends.Window)) {
 	})
 }
 
+// A process may be stopped for far longer than an operation's timeout.
 func TestARefusedGetHoldsItsStreamUntilTheFailureIsKnown(t *testing.T) {
-	withFreedTarget(t, func(r *rank, w backends.Window) {
-		release := r.gpu.Hold(r.stream) // so that the launch cannot see the refusal
-		got := r.launch(get(w, 1, 0, r.upload(make([]byte, 8))))
-		release()
-		assert.False(t, r.gpu.Finishes(r.stream, 500*time.Millisecond), "the stream has gone on, and the group knows of no failure")
-		assert.ErrorIs(t, got(), backends.ErrMismatch)
-		r.gpu.Must(r.stream.Synchronize)
-	})
-}
-
-// A failed kernel holds its stream only for a while, and a process may be stopped for longer.
-func TestAGetThatFailsWhileNoOneWatchesOverwritesItsOutput(t *testing.T) {
 	devwindow.Hurry(t)
 	withFreedTarget(t, func(r *rank, w backends.Window) {
 		op, release := get(w, 1, 0, r.upload(make([]byte, 8))), r.gpu.Hold(r.stream) // so that the launch cannot see the refusal
 		op.Launch = &backends.Launch{Timeout: time.Millisecond}
 		got := r.launch(op)
 		release()
+		assert.False(t, r.gpu.Finishes(r.stream, 500*time.Millisecond), "the stream has gone on, and the group knows of no failure")
+		assert.ErrorIs(t, got(), backends.ErrMismatch)
 		r.gpu.Must(r.stream.Synchronize)
 		assert.Equal(t, bytes.Repeat([]byte{0xFF}, 8), r.read(op.Out))
-		assert.ErrorIs(t, got(), backends.ErrMismatch)
 	})
 }
 

@@ -43,7 +43,7 @@ func (e *Engine) Enqueue(op *gpu.Op) error {
 	c := e.argument
 	op.Stop = e.stop.Stop()
 	timeout := min(op.Timeout, math.MaxInt64-e.grace) + e.grace
-	*c = ptx.Collective{Stop: e.stop.Stop(), Hold: e.stop.Hold(timeout), Timeout: timeout, Captured: op.Captured}
+	*c = ptx.Collective{Stop: e.stop.Stop(), Release: e.stop.Release(), Timeout: timeout, Captured: op.Captured}
 	for r := range e.layout.ranks {
 		c.Staging[r] = e.staging.At(r)
 	}

@@ -110,7 +110,7 @@ func (c *copier) reserve(count int) (first uint64, err error) {
 func (c *copier) enqueue(s cuda.Stream, first uint64, count int, timeout time.Duration) error {
 	errands := ptx.Errands{
 		Ordered: c.ordered.Pointer, Done: c.done.Pointer, Stop: c.stop.Pointer, Timeout: timeout,
-		Forms: c.forms.Pointer, FormSize: c.formSize(), Ring: ring, Hold: ptx.Hold{Release: c.release.Pointer, Limit: timeout},
+		Forms: c.forms.Pointer, FormSize: c.formSize(), Ring: ring, Release: c.release.Pointer,
 	}
 	end, each := first+uint64(count), uint64((count+maxLaunches-1)/maxLaunches)
 	for errands.First = first; errands.First < end; errands.First += each {
