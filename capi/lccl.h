@@ -238,8 +238,8 @@ lccl_status lccl_group_split(lccl_group parent, int color, int key,
 /* Makes a group of `members`, which are ranks of `parent`, in that order. Only they
  * call it, with the same name. Options that are zero are taken from the parent.
  *
- * Members that share a host need no store, and `parent` may have failed. Others meet
- * in `store`. If that is 0 on all, they use `parent`, which may fail if they do. */
+ * `store` may be 0, on all. Members on several hosts need it only if `parent` has
+ * failed, or to name all who are late. A group that cannot be made does not fail `parent`. */
 lccl_status lccl_group_subgroup(lccl_group parent, const int *members, size_t num_members,
                                 lccl_store store, const lccl_group_options *options,
                                 lccl_group *group);

@@ -147,7 +147,5 @@ func (g *Group) adopt(comm backends.Communicator, r roster) {
 
 func (g *Group) leaveClique() error {
 	g.roster.unwatch()
-	g.subgroups.sending.Lock()
-	defer g.subgroups.sending.Unlock()
 	return g.comm.Close()
 }

@@ -6,10 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
-	"time"
 
 	"lccl/backends"
 	"lccl/store"
@@ -17,27 +14,25 @@ import (
 
 // A subgrouper is a communicator of which some ranks can make another, without the rest.
 type subgrouper interface {
-	// Subgroup sends messages, and may fail the communicator if it fails.
 	Subgroup(ctx context.Context, name string, members []int) (backends.Communicator, error)
-	// LocalSubgroup sends nothing. It returns nil, on all members, unless they share a host.
-	LocalSubgroup(ctx context.Context, name string, members []int, getenv func(string) string) (backends.Communicator, error)
+	// SubgroupWith returns nil if getenv asks for the members to be connected otherwise than they are.
+	SubgroupWith(ctx context.Context, name string, members []int, getenv func(string) string) (backends.Communicator, error)
+	// ShareHost reports whether members do. Otherwise their subgroup needs the communicator's messages.
+	ShareHost(members []int) bool
 }
 
 // subgroups is what a group keeps for [Group.Subgroup].
 type subgroups struct {
 	// These count them by name and members, so that one which is made again is another. Group.mu guards them.
 	made, tried map[string]int
-	// sending is held for reading by those that use the group's communicator, which must not be closed meanwhile.
-	sending sync.RWMutex
 }
 
 // Subgroup returns a new group of members, which are ranks of g, in that order. Only they call it,
 // all with the same name, and all with a store or all without. Options that are zero are
 // taken from g; the backend always is.
 //
-// Members that share a host need no store, and nothing more of g, which may have failed. Others
-// meet in s if it is not nil, and then leave g alone too. Without it they use g's messages,
-// and g may fail if they do.
+// The members need no store, and a subgroup that cannot be made does not fail g. Those on several hosts
+// use g's messages. If g has failed, they meet in s unless that is nil.
 func (g *Group) Subgroup(ctx context.Context, members []int, s store.Store, options Options) (*Group, error) {
 	sorted := slices.Compact(slices.Sorted(slices.Values(members)))
 	if len(sorted) != len(members) || !slices.Contains(members, g.rank) || sorted[0] < 0 || sorted[len(sorted)-1] >= g.size {
@@ -63,80 +58,60 @@ func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int
 	defer cancel()
 	key := fmt.Sprintf("%q %v", child.name, members)
 	g.mu.Lock()
-	name := fmt.Sprintf("%q %d", child.name, g.subgroups.made[key])
+	made := g.subgroups.made[key]
 	g.subgroups.tried[key]++
-	failureKey := "failure/" + digestOf(fmt.Append(nil, key, g.subgroups.tried[key]))
+	notes := g.subgroupNotes(s, child.name, members, made, g.subgroups.tried[key])
 	g.mu.Unlock()
 
-	var notes store.Store
-	if s != nil {
-		notes = store.ForMeeting("lccl/"+g.roster.name+"/", s)
-	}
-	waiting, stop := context.WithCancel(ctx)
-	var watcher sync.WaitGroup
-	var news error
-	watcher.Go(func() {
-		if news = g.watchNotes(waiting, notes, failureKey, child.name, members); news != nil {
-			stop()
-		}
-	})
-	comm, err := parent.LocalSubgroup(waiting, name, members, child.getenv)
-	stop()
-	watcher.Wait()
-	if err != nil {
-		if notes != nil && (errors.Is(err, backends.ErrSystem) || errors.Is(err, backends.ErrInvalid)) {
-			_ = notes.Set(ctx, failureKey, fmt.Appendf(nil, "%d %.300s", child.rank, err)) // the cause matters more
-		}
-		return cmp.Or(news, err)
-	}
+	name := fmt.Sprintf("%q %d", child.name, made)
+	comm, err := connectThroughParent(ctx, parent, name, child.getenv, notes)
 	switch {
-	case comm != nil:
-	case s != nil:
-		return child.join(ctx, s)
-	default:
-		g.subgroups.sending.RLock()
-		defer g.subgroups.sending.RUnlock()
-		ctx, stop := g.whileHealthy(ctx)
-		defer stop()
-		if comm, err = parent.Subgroup(ctx, name, members); err != nil {
-			return cmp.Or(g.comm.Err(), err)
-		}
+	case comm == nil && err == nil && s == nil:
+		comm, err = parent.Subgroup(ctx, name, members)
+	case comm == nil && err == nil:
+		notes.askForMeeting(ctx)
+		err = child.join(ctx, s)
+	}
+	if err != nil {
+		return err
 	}
 	g.mu.Lock()
 	g.subgroups.made[key]++
 	g.mu.Unlock()
-	child.adopt(comm, g.roster.child("subgroup "+name, members))
+	if comm != nil {
+		child.adopt(comm, g.roster.child("subgroup "+name, members))
+	}
 	return nil
 }
 
-// watchNotes is for a rank that waits for the members of its host. If that takes long, it looks in the
-// store for what they could not otherwise tell it: that one has failed before it could be reached, or
-// that a rank is waiting for other members under the same name. It returns nil if ctx ends first.
-func (g *Group) watchNotes(ctx context.Context, notes store.Store, failureKey, name string, members []int) error {
-	const lookEvery = 500 * time.Millisecond
-	list := fmt.Sprintf(" names %v", members)
-	key, own := "members/"+name, fmt.Appendf(nil, "rank %d%s", g.rank, list)
-	for first := true; notes != nil; first = false {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(lookEvery):
+// connectThroughParent returns nil, with no error, if the members have to meet in the store.
+func connectThroughParent(
+	ctx context.Context, parent subgrouper, name string, getenv func(string) string, notes subgroupNotes,
+) (backends.Communicator, error) {
+	waiting, stop := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	var news error
+	watcher.Go(func() {
+		if news = notes.watch(waiting); news != nil {
+			stop()
 		}
-		// A store that fails has no news, and the members do not need it.
-		if failed, _ := notes.Check(ctx, failureKey); failed {
-			note, _ := notes.Get(ctx, failureKey)
-			number, cause, _ := strings.Cut(string(note), " ")
-			if rank, err := strconv.Atoi(number); err == nil && rank >= 0 && rank < len(members) {
-				return backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot start: %s", rank, cause)
-			}
-		}
-		if first {
-			_ = notes.Set(ctx, key, own)
-		} else if last, err := notes.Get(ctx, key); err == nil && !strings.HasSuffix(string(last), list) {
-			_ = notes.Set(ctx, key, own) // for the other to see in turn
-			return backends.Faultf(backends.ErrMismatch, nil, "ranks of group %s name different members for the group "+
-				"(%.100s, but %.100s): every rank must make the same groups in the same order", g.name, own, last)
-		}
+	})
+	comm, err := parent.SubgroupWith(waiting, name, notes.members, getenv)
+	stop()
+	watcher.Wait()
+	switch acrossHosts := notes.store != nil && !parent.ShareHost(notes.members); {
+	case err == nil:
+		return comm, nil
+	case errors.Is(news, errMeetingAsked):
+		return nil, nil
+	case news != nil:
+		return nil, news
+	case acrossHosts && errors.Is(err, backends.ErrTimeout) && ctx.Err() != nil:
+		return nil, cmp.Or(notes.blameAbsent(ctx), err)
+	case acrossHosts && ctx.Err() == nil:
+		return nil, nil
+	case errors.Is(err, backends.ErrSystem), errors.Is(err, backends.ErrInvalid):
+		notes.tellFailure(ctx, err)
 	}
-	return nil
+	return nil, err
 }

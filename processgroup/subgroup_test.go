@@ -3,6 +3,7 @@ package processgroup
 import (
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -53,6 +54,50 @@ func TestASubgroupNeedsNoStore(t *testing.T) {
 	w.assertUsable(t)
 }
 
+func TestASubgroupIsMadeThoughItsStoreHasGone(t *testing.T) {
+	gone, err := store.Open(t.Context(), "file://"+filepath.Join(t.TempDir(), "store"), 0)
+	require.NoError(t, err)
+	require.NoError(t, gone.Close())
+	require.Error(t, gone.Set(t.Context(), "key", nil))
+	onTwoHosts(t).requireSubgroup(t, []int{3, 0, 2, 1}, gone)
+}
+
+func TestASubgroupAcrossHostsNamesTheAbsentAndCanBeTriedAgain(t *testing.T) {
+	w, s, members := onTwoHosts(t), store.NewMemory(), []int{0, 1, 2, 3, 4}
+	for _, absent := range []int{0, 2, 3} { // the root of the tree, an inner rank and a leaf
+		options := Options{Name: fmt.Sprint("without ", absent), Timeout: 4 * brief}
+		w.each(func(g *Group) {
+			if g.Rank() != absent {
+				_, err := g.Subgroup(t.Context(), members, s, options)
+				assertFault(t, err, backends.ErrTimeout, absent)
+			}
+		})
+		options.Timeout = hang
+		w.each(func(g *Group) {
+			child, err := g.Subgroup(t.Context(), members, s, options)
+			require.NoError(t, err)
+			assert.Len(t, gatherAll(t, child, g.Rank()), len(members))
+			assert.NoError(t, child.Close())
+		})
+	}
+	w.assertUsable(t)
+}
+
+func TestMembersFollowOneThatGoesToTheStore(t *testing.T) {
+	w, s := onTwoHosts(t), store.NewMemory()
+	w.each(func(g *Group) {
+		changed := map[string]string{"LCCL_HOST_ID": fmt.Sprint(g.Rank() % 2)}
+		if g.Rank() == 3 {
+			changed["LCCL_HOST_ID"] = "elsewhere"
+		}
+		child, err := g.Subgroup(t.Context(), []int{0, 1, 2, 3, 4}, s, Options{Getenv: settings(changed)})
+		require.NoError(t, err)
+		assert.Len(t, gatherAll(t, child, g.Rank()), 5)
+		assert.NoError(t, child.Close())
+	})
+	w.assertUsable(t)
+}
+
 func TestASubgroupOfAFailedGroup(t *testing.T) {
 	w := onTwoHosts(t)
 	w.each(func(g *Group) { g.Abort("enough") })
@@ -77,24 +122,36 @@ func TestASubgroupThatFailsLeavesItsParentUsable(t *testing.T) {
 }
 
 func TestSubgroupsOfOneNameWithDifferentMembers(t *testing.T) {
-	w, s := newWorld(t, 3), store.NewMemory()
-	together(2, func(rank int) {
-		_, err := w[rank].Subgroup(t.Context(), [][]int{{0, 1}, {0, 1, 2}}[rank], s, Options{Name: "same"})
-		assert.ErrorIs(t, err, backends.ErrMismatch)
-		assert.ErrorContains(t, err, "rank 1 names [0 1 2]")
+	onOneHostAndOnTwo(t, 3, func(t *testing.T, w world, s store.Store) {
+		together(2, func(rank int) {
+			_, err := w[rank].Subgroup(t.Context(), [][]int{{0, 1}, {0, 1, 2}}[rank], s, Options{Name: "same"})
+			assert.ErrorIs(t, err, backends.ErrMismatch)
+			assert.ErrorContains(t, err, "rank 1 names [0 1 2]")
+		})
+		w.assertUsable(t)
 	})
-	w.assertUsable(t)
 }
 
 func TestNoOneWaitsForAMemberThatCannotStart(t *testing.T) {
-	w, s := newWorld(t, 2), store.NewMemory()
-	w.each(func(g *Group) {
-		getenv := settings(map[string]string{"LCCL_DEBUG": []string{"maybe", ""}[g.Rank()]})
-		_, err := g.Subgroup(t.Context(), []int{0, 1}, s, Options{Getenv: getenv})
-		assert.ErrorContains(t, err, `LCCL_DEBUG is "maybe"`)
-		if g.Rank() == 1 {
-			assertFault(t, err, backends.ErrPeerLost, 0)
-		}
+	onOneHostAndOnTwo(t, 2, func(t *testing.T, w world, s store.Store) {
+		w.each(func(g *Group) {
+			getenv := settings(map[string]string{"LCCL_HOST_ID": g.getenv("LCCL_HOST_ID"), "LCCL_DEBUG": []string{"maybe", ""}[g.Rank()]})
+			_, err := g.Subgroup(t.Context(), []int{0, 1}, s, Options{Getenv: getenv})
+			assert.ErrorContains(t, err, `LCCL_DEBUG is "maybe"`)
+			if g.Rank() == 1 {
+				assertFault(t, err, backends.ErrPeerLost, 0)
+			}
+		})
+		w.requireSubgroup(t, []int{0, 1}, s)
 	})
-	w.requireSubgroup(t, []int{0, 1}, s)
+}
+
+func onOneHostAndOnTwo(t *testing.T, size int, test func(*testing.T, world, store.Store)) {
+	for hosts := 1; hosts <= 2; hosts++ {
+		t.Run(fmt.Sprint(hosts, " hosts"), func(t *testing.T) {
+			t.Parallel()
+			s := store.NewMemory()
+			test(t, onHosts(t, size, hosts, func(int) store.Store { return s }), s)
+		})
+	}
 }

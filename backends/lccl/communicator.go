@@ -44,7 +44,9 @@ type communicator struct {
 	messages    *p2p.Matcher
 	windows     *windows
 
-	splits     int // how many times the clique has been split
+	splits int // how many times the clique has been split
+	// gathering is held for reading while the members of a subgroup use the messages.
+	gathering  sync.RWMutex
 	succession succession
 	closing    sync.Once
 }

@@ -21,7 +21,6 @@ import (
 	"lccl/backends/lccl/internal/rma"
 	"lccl/backends/lccl/internal/settings"
 	"lccl/backends/lccl/internal/transport/stripe"
-	"lccl/internal/tags"
 )
 
 // connect makes b's communicator, and returns when all ranks have theirs.
@@ -113,6 +112,8 @@ func (c *communicator) Close() error {
 		c.succession.running.Unlock()
 		cause := c.health.Fail(left)
 		c.messages.Close(cause)
+		c.gathering.Lock() // which waits for those that have just lost their messages
+		defer c.gathering.Unlock()
 		c.windows.close()
 		if !errors.Is(cause, backends.ErrClosed) {
 			c.bus.Leave()
@@ -214,24 +215,14 @@ func inParentsTerms(err error, members []int) error {
 }
 
 // Subgroup returns a new communicator of members, in that order, which are the only ranks to
-// call it. It runs no collective of c. Name tells it from their other subgroups.
+// call it. It runs no collective of c, and does not fail it. Name tells it from their other subgroups.
 func (c *communicator) Subgroup(ctx context.Context, name string, members []int) (backends.Communicator, error) {
-	b := c.childOf("subgroup", fmt.Appendf(nil, "%q %v", name, members), members)
-	defer b.Discard()
-	var contacts []bootstrap.Contact
-	if len(b.Placement.Hosts) > 1 {
-		mine, _ := b.Listen() // a failure comes back below, as it does to the others
-		all := make([]byte, bootstrap.ContactSize*len(members))
-		copy(all[bootstrap.ContactSize*b.Rank:], mine.Padded())
-		if err := c.spread(ctx, tags.Own("subgroup", string(b.Clique.ID)), members, all); err != nil {
-			return nil, err
-		}
-		contacts = bootstrap.DecodeContacts(slices.Collect(slices.Chunk(all, bootstrap.ContactSize)))
-	}
-	child, err := connectChild(ctx, b, contacts)
+	child, err := c.subgroup(ctx, name, members, c.settings)
 	switch {
 	case err == nil:
 		return child, nil
+	case !c.ShareHost(members) && c.health.Err() != nil:
+		return nil, c.health.Err()
 	case len(members) == c.Size() && slices.IsSorted(members):
 		return nil, err
 	default:
@@ -239,51 +230,39 @@ func (c *communicator) Subgroup(ctx context.Context, name string, members []int)
 	}
 }
 
-// LocalSubgroup is Subgroup for members that share a host. It sends nothing, so c may have failed or been closed,
-// and errors are in the new clique's terms. It returns nil if the members are on several hosts, or if
-// getenv has changed a setting that decides how ranks are connected.
-func (c *communicator) LocalSubgroup(
+// SubgroupWith is Subgroup with settings of its own, and errors in the new clique's terms.
+// It returns nil if getenv has changed a setting that decides how the members are connected.
+func (c *communicator) SubgroupWith(
 	ctx context.Context, name string, members []int, getenv func(string) string,
 ) (backends.Communicator, error) {
 	s, err := settings.Read(getenv)
-	b := c.childOf("subgroup", fmt.Appendf(nil, "%q %v", name, members), members)
-	defer b.Discard()
-	if old := c.settings; err != nil || len(b.Placement.Hosts) > 1 ||
-		s.Transport != old.Transport || s.HostID != old.HostID || s.Passphrase != old.Passphrase {
+	if err != nil || !s.ConnectsLike(c.settings, c.ShareHost(members)) {
 		return nil, err
 	}
-	b.Settings = s
-	child, err := connectChild(ctx, b, nil)
+	child, err := c.subgroup(ctx, name, members, s)
 	if err != nil {
 		return nil, err
 	}
 	return child, nil
 }
 
-// spread is an all-gather in place among members, by messages up and down a binomial tree.
-func (c *communicator) spread(ctx context.Context, tag int, members []int, all []byte) (err error) {
-	me, n := slices.Index(members, c.rank), len(members)
-	branch := func(root, span int) backends.Buffer {
-		return backends.Slice(all[root*len(all)/n : min(root+span, n)*len(all)/n])
-	}
-	pass := func(op backends.Op, peer int) {
-		if err == nil && peer < n {
-			op.DType, op.Peer, op.Tag = backends.Uint8, members[peer], tag
-			err = connecting.Run(ctx, c, &op)
+// ShareHost reports whether members do. Their subgroup then sends nothing through c, which may have failed or been closed.
+func (c *communicator) ShareHost(members []int) bool {
+	return !slices.ContainsFunc(members, func(r int) bool { return !c.placement.SameHost(r, members[0]) })
+}
+
+func (c *communicator) subgroup(ctx context.Context, name string, members []int, s settings.Settings) (*communicator, error) {
+	b := c.childOf("subgroup", fmt.Appendf(nil, "%q %v", name, members), members)
+	defer b.Discard()
+	if b.Settings = s; !c.ShareHost(members) {
+		c.gathering.RLock()
+		err := b.ListenTogether(ctx, c.Start)
+		c.gathering.RUnlock()
+		if err != nil {
+			return nil, err
 		}
 	}
-	span := 1
-	for ; span < n && me&span == 0; span *= 2 {
-		pass(backends.Op{Kind: backends.Recv, Out: branch(min(me+span, n), span)}, me+span)
-	}
-	if me > 0 {
-		pass(backends.Op{Kind: backends.Send, In: branch(me, span)}, me-span)
-		pass(backends.Op{Kind: backends.Recv, Out: branch(0, n)}, me-span)
-	}
-	for span /= 2; span > 0; span /= 2 {
-		pass(backends.Op{Kind: backends.Send, In: branch(0, n)}, me+span)
-	}
-	return err
+	return connectChild(ctx, b, make([]bootstrap.Contact, len(members)))
 }
 
 // childOf returns the builder of a clique of some of c's ranks. Kind and name tell it from c's other children.

@@ -32,7 +32,7 @@ func (a *attempt) timeout(ctx context.Context) error {
 // absent returns the ranks that have not come or, if all have, those that have stopped since.
 func (a *attempt) absent(ctx context.Context) (absent []int, err error) {
 	isSelf := func(rank int) bool { return rank == a.rank }
-	absent, err = a.missing(ctx, a.seatKey, 0, a.size)
+	absent, err = Missing(ctx, a.store, a.seatKey, 0, a.size)
 	if absent = slices.DeleteFunc(absent, isSelf); err != nil || len(absent) > 0 {
 		return absent, err
 	}
@@ -40,7 +40,7 @@ func (a *attempt) absent(ctx context.Context) (absent []int, err error) {
 	if m, err := a.peek(ctx, a.sizeKey()); err != nil || m.Size != a.size {
 		return slices.DeleteFunc([]int{0}, isSelf), err
 	}
-	silent, err := a.missing(ctx, a.reportKey, 0, a.size)
+	silent, err := Missing(ctx, a.store, a.reportKey, 0, a.size)
 	isSilent := func(rank int) bool { _, found := slices.BinarySearch(silent, rank); return found }
 	for _, rank := range silent {
 		if slices.ContainsFunc(a.children(rank), isSilent) {

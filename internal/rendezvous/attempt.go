@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"sync"
-	"time"
 
 	"lccl/backends"
 	"lccl/store"
@@ -112,24 +111,10 @@ func (a *attempt) advance(ctx context.Context) error {
 
 // interject writes a round's result, unless there is one, which a slow rank may have yet to read.
 func (a *attempt) interject(ctx context.Context, round int, m message) error {
-	if ended, err := a.exist(ctx, a.resultKey(round)); err != nil || ended {
+	if ended, err := Exist(ctx, a.store, a.resultKey(round)); err != nil || ended {
 		return err
 	}
 	return a.store.Set(ctx, a.resultKey(round), m.encode())
-}
-
-// exist is the store's Check, or a short Wait if it has none.
-func (a *attempt) exist(ctx context.Context, keys ...string) (bool, error) {
-	all, err := a.store.Check(ctx, keys...)
-	if !errors.Is(err, errors.ErrUnsupported) {
-		return all, err
-	}
-	brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
-	defer cancel()
-	if err = a.store.Wait(brief, keys...); err != nil && expired(brief) {
-		return false, ctx.Err()
-	}
-	return err == nil, err
 }
 
 func (a *attempt) read(ctx context.Context, key string) (message, error) {
@@ -203,7 +188,7 @@ func (a *attempt) settle(ctx context.Context, m message) (err error) {
 	a.doubt = m.describeConflict()
 	if a.rank != 0 {
 		m, err = a.read(ctx, a.resultKey(1))
-	} else if m.Conflict.Absent, err = a.missing(ctx, a.seatKey, 0, max(m.Size, m.Conflict.Size)); err == nil {
+	} else if m.Conflict.Absent, err = Missing(ctx, a.store, a.seatKey, 0, max(m.Size, m.Conflict.Size)); err == nil {
 		err = a.store.Set(ctx, a.resultKey(1), m.encode())
 	}
 	switch c := m.Conflict; {
@@ -215,35 +200,9 @@ func (a *attempt) settle(ctx context.Context, m message) (err error) {
 	return backends.Faultf(backends.ErrMismatch, []int{0, m.Conflict.Rank}, "%s", m.describeConflict())
 }
 
-// expired reports whether ctx's deadline has passed, which a socket may notice before ctx does.
-func expired(ctx context.Context) bool {
-	deadline, ok := ctx.Deadline()
-	return ok && !time.Now().Before(deadline)
-}
-
-// missing finds, by halving, the ranks in [from, to) whose keys have no value.
-func (a *attempt) missing(ctx context.Context, keyOf func(rank int) string, from, to int) ([]int, error) {
-	keys := make([]string, to-from)
-	for i := range keys {
-		keys[i] = keyOf(from + i)
-	}
-	if all, err := a.exist(ctx, keys...); err != nil || all {
-		return nil, err
-	}
-	if len(keys) == 1 {
-		return []int{from}, nil
-	}
-	low, err := a.missing(ctx, keyOf, from, (from+to)/2)
-	if err != nil {
-		return nil, err
-	}
-	high, err := a.missing(ctx, keyOf, (from+to)/2, to)
-	return append(low, high...), err
-}
-
 // peek is read, but returns nothing for a key that has no value.
 func (a *attempt) peek(ctx context.Context, key string) (message, error) {
-	if exists, err := a.exist(ctx, key); err != nil || !exists {
+	if exists, err := Exist(ctx, a.store, key); err != nil || !exists {
 		return message{}, err
 	}
 	return a.read(ctx, key)

@@ -63,6 +63,18 @@ func (t *transfer) finish(err error) {
 	}
 }
 
+// Withdraw ends a receive that has no message yet, and has not invited one. It leaves any other transfer to run on.
+func Withdraw(e backends.Execution) {
+	t := e.(*transfer)
+	m := t.matcher
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if t.posted != 0 && !t.invited {
+		m.unpost(t)
+		t.finish(backends.ErrAborted)
+	}
+}
+
 // Awaited implements [backends.Execution].
 func (t *transfer) Awaited() ([]int, string) {
 	m := t.matcher

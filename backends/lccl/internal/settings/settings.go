@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"log/slog"
 	"os"
+	"slices"
 	"time"
 
 	"lccl/backends"
@@ -67,6 +68,13 @@ func (s Settings) CheckEncryption() error {
 			"LCCL_TLS is 1, but LCCL_TRANSPORT is %s, and libfabric does not encrypt: unset one of them", s.Transport)
 	}
 	return nil
+}
+
+// ConnectsLike reports whether ranks that old has connected would be connected alike with s.
+func (s Settings) ConnectsLike(old Settings, onOneHost bool) bool {
+	return s.Transport == old.Transport && s.HostID == old.HostID && s.Passphrase == old.Passphrase && (onOneHost ||
+		s.TLS == old.TLS && s.Interfaces == old.Interfaces && slices.Equal(s.Ports, old.Ports) &&
+			s.GlooInterfaces == old.GlooInterfaces && s.NCCLInterfaces == old.NCCLInterfaces)
 }
 
 // UsesFabric reports whether data crosses hosts through libfabric.
