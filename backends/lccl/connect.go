@@ -30,9 +30,7 @@ func connect(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
 		return nil, err
 	}
 	b.Bus, b.Node = nil, nil
-	if err = c.network.AwaitWatching(ctx); err == nil {
-		err = c.barrier(ctx)
-	}
+	err = c.awaitRanks(ctx)
 	if err == nil && c.acrossHosts != nil {
 		err = c.agreeOnRoundTrip(ctx)
 	}
@@ -54,7 +52,23 @@ func connect(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
 	return c, nil
 }
 
+// awaitRanks returns once all have come, and this one watches those that it is to. The connections
+// for the barrier are made while those for watching are, as each takes three round trips.
+func (c *communicator) awaitRanks(ctx context.Context) error {
+	barrier, err := c.Start(&backends.Op{Kind: backends.Barrier})
+	if err != nil {
+		return err
+	}
+	done, err := barrier.Advance(0)
+	watching := c.network.AwaitWatching(ctx)
+	if !done {
+		err = connecting.Finish(ctx, c, barrier)
+	}
+	return cmp.Or(watching, err)
+}
+
 // agreeOnRoundTrip gives all ranks one figure for the distance between hosts, by which they choose their algorithms.
+// It also keeps each from returning before all are watching.
 func (c *communicator) agreeOnRoundTrip(ctx context.Context) error {
 	longest := []int64{int64(c.network.Endpoint.RoundTrip())}
 	b := backends.Slice(longest)

@@ -17,12 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// upward has the functions that a lower file may name. All but the last start a goroutine, whose work begins at the top again.
-var upward = []string{
-	"tcp.connect", "queue.serve", "queue.moveMessages", "queue.reportStuck",
-	"status.reply", // a question may have to be passed on to this same process
-}
-
 // noImports leaves other packages empty. Only the calls within one matter here.
 type noImports struct{}
 
@@ -46,7 +40,7 @@ func callsIn(t *testing.T, p *build.Package) map[string]map[string]string {
 	calls := map[string]map[string]string{}
 	for use, object := range info.Uses {
 		f, ok := object.(*types.Func)
-		if !ok || f.Pkg() != own || slices.Contains(upward, p.Name+"."+f.Name()) {
+		if !ok || f.Pkg() != own {
 			continue
 		}
 		if receiver := f.Signature().Recv(); receiver != nil && types.IsInterface(receiver.Type()) {

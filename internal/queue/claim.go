@@ -81,7 +81,7 @@ func (t *Task) hurry() {
 	if t.parks {
 		t.hurryMessage()
 	} else if t.unclaimed.Swap(false) {
-		go t.fifo.serve()
+		go t.queue.background.serve(t.fifo)
 	}
 }
 
@@ -98,6 +98,6 @@ func (t *Task) hurryMessage() {
 		t.fifo.call()
 	}
 	if m.start != nil && m.start.Stop() {
-		go q.moveMessages()
+		go q.background.moveMessages()
 	}
 }

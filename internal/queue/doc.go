@@ -15,7 +15,7 @@
 //
 // The files are in layers. At the bottom are the data (queue, task, fifo, clocks, future), then who is to run a fifo (overlap,
 // messages, schedule), then running one (step, ending, serve), and on top the callers (issue, waiting, launch, departure).
-// A file calls only downwards, except to name what a goroutine or a timer that it starts is to run.
+// A file calls only downwards.
 //
 // Invariants: collectives have the effect of running in the order issued, and a callback's come where
 // the callback was added (see [Place]). A task ends only once the backend has let go of its buffers.

@@ -59,7 +59,8 @@ func (t *Task) park() {
 		if !t.warned {
 			left = min(left, LongWait-(t.timeout-left))
 		}
-		t.alarm = time.AfterFunc(left, t.fifo.serve)
+		f := t.fifo
+		t.alarm = time.AfterFunc(left, func() { f.queue.background.serve(f) })
 	}
 	t.entry.Unawaited = t.alarm == nil
 	q.recorder.Stall(&t.entry)
@@ -67,7 +68,7 @@ func (t *Task) park() {
 		return
 	}
 	if m.start == nil {
-		m.start = time.AfterFunc(claimTime, q.moveMessages)
+		m.start = time.AfterFunc(claimTime, q.background.moveMessages)
 	} else {
 		m.start.Reset(claimTime)
 	}

@@ -20,6 +20,7 @@ func newQueue(comm backends.Communicator, config Config, parent *Queue) *Queue {
 		waits: map[*Task]awaitedMessage{}, recorder: recorder.New(),
 	}
 	q.changed.L, q.order.queue = &q.mu, q
+	q.background = background{serve: (*fifo).serve, moveMessages: q.moveMessages, reportStuck: q.reportStuck}
 	if provider, ok := comm.(fastpath.Provider); ok {
 		q.fastPath = provider.FastPath()
 		q.fastPathLimit = q.fastPath.Limit()

@@ -44,6 +44,8 @@ type Queue struct {
 	// member answers for the queue, if it is traced.
 	member *status.Member
 
+	background background
+
 	fastPath      fastpath.Path // nil if there is none
 	fastPathLimit int
 
@@ -69,6 +71,13 @@ type Queue struct {
 
 	leaving atomic.Bool // Depart has been called; it is set under mu
 	dumped  sync.Once
+}
+
+// background has what a queue's goroutines and timers run. The code that decides when they are needed knows no more of them.
+type background struct {
+	serve        func(*fifo)
+	moveMessages func()
+	reportStuck  func(*Place)
 }
 
 // root returns the queue of the host.

@@ -24,13 +24,13 @@ func (f *fifo) call() {
 	case f.head() != nil:
 		f.stopWatchdog()
 		f.called = true
-		go f.serve() // owned by the pending tasks, for which Stop waits
+		go f.queue.background.serve(f) // owned by the pending tasks, for which Stop waits
 	case len(f.turns) == 0 || !f.queue.leaving.Load() && !slices.ContainsFunc(f.turns, turn.isTask):
 		f.stopWatchdog()
 	case f.blocker != f.turns[0].place:
 		f.stopWatchdog()
 		blocker := f.turns[0].place
-		f.blocker, f.watchdog = blocker, time.AfterFunc(f.queue.timeout(), func() { f.queue.reportStuck(blocker) })
+		f.blocker, f.watchdog = blocker, time.AfterFunc(f.queue.timeout(), func() { f.queue.background.reportStuck(blocker) })
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"sync"
 
 	"lccl/backends"
-	"lccl/internal/incarnation"
 	"lccl/internal/trace"
 )
 
@@ -41,15 +40,14 @@ type Network interface {
 // A process answers for its members.
 type process struct {
 	id backends.Incarnation
-	// askNeighbor reaches another process of this host.
+	// askSelf and askNeighbor reach this process, and another of its host.
+	askSelf     func(context.Context, question) answer
 	askNeighbor func(context.Context, backends.Incarnation, question) answer
 
 	mu      sync.Mutex
 	members []*Member // in the order joined; replaced, and never changed
 	server  *server   // nil while there are none
 }
-
-var self = sync.OnceValue(func() *process { return &process{id: incarnation.Self(), askNeighbor: askNeighbor} })
 
 func (p *process) all() []*Member {
 	p.mu.Lock()
@@ -75,7 +73,7 @@ func (p *process) report(depth int) (r report) {
 func (m *Member) ask(ctx context.Context, rank int, q question) answer {
 	switch id := m.Roster.Processes[rank]; {
 	case id == m.process.id:
-		return m.process.reply(ctx, q)
+		return m.process.askSelf(ctx, q)
 	case m.Network == nil || m.Roster.Hosts[rank] == m.Roster.Hosts[m.Rank]:
 		return m.process.askNeighbor(ctx, id, q)
 	}

@@ -6,7 +6,16 @@ import (
 	"log/slog"
 	"net"
 	"slices"
+	"sync"
+
+	"lccl/internal/incarnation"
 )
+
+var self = sync.OnceValue(func() *process {
+	p := &process{id: incarnation.Self(), askNeighbor: askNeighbor}
+	p.askSelf = p.reply
+	return p
+})
 
 func (p *process) reply(ctx context.Context, q question) answer {
 	var body any

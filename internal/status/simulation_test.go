@@ -33,6 +33,7 @@ func newSimulation(size, stopped int) *simulation {
 	var world Roster
 	for rank := range size {
 		p := &process{id: backends.Incarnation(rank + 1), askNeighbor: s.askNeighbor}
+		p.askSelf = p.reply
 		p.server = newServer(nil, p.reply)
 		s.processes = append(s.processes, p)
 		world.Processes, world.Hosts, world.GlobalRanks = append(world.Processes, p.id), append(world.Hosts, rank/perHost), append(world.GlobalRanks, rank)

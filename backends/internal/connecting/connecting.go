@@ -13,9 +13,17 @@ import (
 
 // Run runs one of a backend's own operations, and fails c if ctx ends first.
 func Run(ctx context.Context, c backends.Communicator, op *backends.Op) error {
-	const lookEvery = 20 * time.Millisecond
 	execution, err := c.Start(op)
-	for done := err != nil; !done; {
+	if err != nil {
+		return err
+	}
+	return Finish(ctx, c, execution)
+}
+
+// Finish is [Run] for an operation that has been started.
+func Finish(ctx context.Context, c backends.Communicator, execution backends.Execution) (err error) {
+	const lookEvery = 20 * time.Millisecond
+	for done := false; !done; {
 		if done, err = execution.Advance(lookEvery); !done && ctx.Err() != nil {
 			late, who := execution.Awaited()
 			c.Abort(GivenUp(ctx, late, who))

@@ -15,7 +15,7 @@ func Listen(o session.Options) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{Port: port, links: map[linkKey]*Link{}}
+	n := &Node{Port: port, connect: (*Link).connect, links: map[linkKey]*Link{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	return n, nil
 }

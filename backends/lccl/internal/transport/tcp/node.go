@@ -65,6 +65,8 @@ type Handler interface {
 type Node struct {
 	*session.Port
 	handler Handler
+	// connect runs, on a goroutine of its own, for each link that is down.
+	connect func(l *Link, connections int, cause error)
 
 	ctx      context.Context // ends when the node leaves
 	cancel   context.CancelFunc

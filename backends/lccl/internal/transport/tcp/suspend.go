@@ -7,7 +7,7 @@ func (l *Link) suspend(cause error) {
 	}
 	if connections := l.connections; l.connecting <= connections {
 		l.connecting = connections + 1
-		l.node.spawn(func() { l.connect(connections, cause) })
+		l.node.spawn(func() { l.node.connect(l, connections, cause) })
 	}
 }
 
