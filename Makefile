@@ -158,8 +158,9 @@ test: test-gpu-sim libfabric
 	@$(MAKE) $(SIDE_BY_SIDE) test-ranks test-programs test-go LEFT_OUT='$(CUDA_TESTS)' \
 		GO_PACKAGES='$(filter-out $(GPU_PACKAGES),$(shell go list ./...))'
 
+# Many of these wait, so more run at once than a small machine has cores.
 test-quick:
-	@$(TESTING) go test -short -vet=off ./backends/lccl \
+	@$(TESTING) go test -p=4 -short -vet=off ./backends/lccl \
 		$(filter-out $(GPU_PACKAGES) lccl/internal/chaos,$(shell go list ./...))
 
 test-go: $(VENV)/.torch redis libfabric gpu-downloads

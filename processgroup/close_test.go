@@ -120,6 +120,7 @@ func TestCloseCancelsOnlyReceivesThatNothingHasMatched(t *testing.T) {
 }
 
 func TestRanksThatAreAllLeavingDoNotWaitForEachOther(t *testing.T) {
+	t.Parallel()
 	overBoth(t, func(t *testing.T, newWorld func(int) world) {
 		for _, collective := range []bool{false, true} {
 			w := newWorld(3)
@@ -199,6 +200,7 @@ func TestCloseReportsOnlyFailuresThatTheProgramHasNotSeen(t *testing.T) {
 }
 
 func TestAMessagesTimeoutRunsOnlyWhileSomeoneWaits(t *testing.T) {
+	t.Parallel()
 	overBoth(t, func(t *testing.T, newWorld func(int) world) {
 		w := newWorld(2)
 		require.NoError(t, w[0].SetTimeout(4*brief))

@@ -280,7 +280,7 @@ func (w *world) share(p *plan, rank int) share {
 	return s
 }
 
-// run has every rank go through steps at its own pace, with nothing in between
+// run has every rank go through steps independently, with nothing in between
 // to keep the ranks together, and then checks the results.
 func (w *world) run(steps ...step) {
 	w.t.Helper()

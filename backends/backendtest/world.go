@@ -97,12 +97,15 @@ func (s *suite) adopt(t *testing.T, backend backends.Collectives, comms []backen
 	return w
 }
 
-// eachWorld runs a subtest in a new world of each size.
+// eachWorld runs a subtest in a new world of each size, but with -short not the largest.
 func (s *suite) eachWorld(t *testing.T, sizes []int, test func(*world)) {
 	if s.Device != nil {
 		sizes = deviceSizes(sizes)
 	}
 	for _, size := range sizes {
+		if size >= 64 && testing.Short() {
+			continue
+		}
 		t.Run(fmt.Sprintf("ranks=%d", size), func(t *testing.T) { test(s.newWorld(t, size)) })
 	}
 }

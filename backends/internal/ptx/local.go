@@ -14,8 +14,8 @@ const (
 	residentBlocks = 2
 	// loadsAhead is how many vectors a thread of a copy loads at once.
 	loadsAhead = 4
-	// errandBlocks have enough loads under way to fill the bus to the host.
-	errandBlocks = 8
+	// commandBlocks have enough loads under way to fill the bus to the host.
+	commandBlocks = 8
 	// maxSources keeps the sums of an integer Avg from wrapping.
 	maxSources = 1 << 30
 )
@@ -98,7 +98,7 @@ func (k *Kernels) Copy(s cuda.Stream, c Copy) error {
 	return cuda.Launch(s, k.copy, k.blocksFor(c.Size, loadsAhead*Vector), k.threads, &c)
 }
 
-// Errands are copies that the host chooses after their launch. They have Count tickets, from First on.
+// Commands are copies that the host chooses after their launch. They have Count tickets, from First on.
 //
 // For each ticket, a block waits until the uint64 Ordered has reached it, makes its share of the
 // moves on its form, and stores the ticket in its own uint64 of the array Done. However the
@@ -106,7 +106,7 @@ func (k *Kernels) Copy(s cuda.Stream, c Copy) error {
 //
 // A ticket's form is at Forms + ticket%Ring*FormSize. It has a count and that many moves, each a
 // target, a source and a size, all of 8 bytes. The moves are made in any order.
-type Errands struct {
+type Commands struct {
 	First, Count         uint64
 	Ordered, Done, Forms cuda.Pointer
 	FormSize, Ring       int
@@ -116,12 +116,12 @@ type Errands struct {
 	Release cuda.Pointer
 }
 
-// ErrandBlocks is how many blocks run [Errands].
-func (k *Kernels) ErrandBlocks() int { return min(errandBlocks, k.processors) }
+// CommandBlocks is how many blocks run [Commands].
+func (k *Kernels) CommandBlocks() int { return min(commandBlocks, k.processors) }
 
-// Errands launches e.
-func (k *Kernels) Errands(s cuda.Stream, e Errands) error {
-	return cuda.Launch(s, k.errands, k.ErrandBlocks(), k.threads, &e)
+// Commands launches e.
+func (k *Kernels) Commands(s cuda.Stream, e Commands) error {
+	return cuda.Launch(s, k.commands, k.CommandBlocks(), k.threads, &e)
 }
 
 // A Signal updates the uint64 At by Value. Whoever sees that also sees the stream's earlier writes.

@@ -31,7 +31,7 @@ const (
 
 // Kernels are those of one device. They may be launched from any goroutine.
 type Kernels struct {
-	reduceBytes, reduceWords, copy, errands, signal, wait, tally, stamp, checksum, latch, collective cuda.Kernel
+	reduceBytes, reduceWords, copy, commands, signal, wait, tally, stamp, checksum, latch, collective cuda.Kernel
 
 	processors, threads int
 }
@@ -78,7 +78,7 @@ func load(device *cuda.Device) (*Kernels, error) {
 		module, err := cuda.Load(text)
 		for name, kernel := range map[string]*cuda.Kernel{
 			"lccl_reduce_bytes": &k.reduceBytes, "lccl_reduce_words": &k.reduceWords, "lccl_copy": &k.copy,
-			"lccl_errands": &k.errands, "lccl_signal": &k.signal, "lccl_wait": &k.wait, "lccl_collective": &k.collective,
+			"lccl_commands": &k.commands, "lccl_signal": &k.signal, "lccl_wait": &k.wait, "lccl_collective": &k.collective,
 			"lccl_tally": &k.tally, "lccl_stamp": &k.stamp, "lccl_checksum": &k.checksum, "lccl_latch": &k.latch,
 		} {
 			if err == nil {

@@ -21,7 +21,7 @@ func TestArgumentsMatchTheKernels(t *testing.T) {
 	wordBreak := regexp.MustCompile(`([a-z])([A-Z])`)
 	for _, argument := range []any{
 		Fill{}, Latch{}, LatchArgument{}, Check{}, Stamp{}, Checksum{},
-		Reduction{}, Copy{}, Errands{}, Signal{}, Wait{}, Tally{}, Span{}, Fingerprint{}, Place{}, Collective{},
+		Reduction{}, Copy{}, Commands{}, Signal{}, Wait{}, Tally{}, Span{}, Fingerprint{}, Place{}, Collective{},
 	} {
 		whole := reflect.TypeOf(argument)
 		source += fmt.Sprintf("static_assert(sizeof(%s) == %d);\n", whole.Name(), whole.Size())

@@ -45,7 +45,7 @@ struct Copy {
   u64 release;
 };
 
-struct Errands {
+struct Commands {
   u64 first, count;
   u64 ordered, done, forms;
   u64 form_size, ring;

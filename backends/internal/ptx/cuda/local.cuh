@@ -47,8 +47,8 @@ struct Move {
   u64 to, from, size;
 };
 
-// is_ordered waits for the host to let an errand go.
-DEVICE bool is_ordered(const Errands &a, u64 ticket) {
+// is_ordered waits for the host to let a command go.
+DEVICE bool is_ordered(const Commands &a, u64 ticket) {
   const u64 stop = a.stop;
   const Waited waited =
       wait_until(memory<u64>(a.ordered), ticket, a.timeout, [stop] { return is_set(stop); });
@@ -59,8 +59,8 @@ DEVICE bool is_ordered(const Errands &a, u64 ticket) {
   return !is_set(stop);
 }
 
-KERNEL(lccl_errands, Errands, 1) {
-  const Errands &a = argument;
+KERNEL(lccl_commands, Commands, 1) {
+  const Commands &a = argument;
   u64 *const done = memory<u64>(a.done) + blockIdx.x;
   ROLLED for (u64 ticket = a.first; ticket < a.first + a.count; ticket++) {
     if (__syncthreads_or(threadIdx.x == 0 && !is_ordered(a, ticket))) break;

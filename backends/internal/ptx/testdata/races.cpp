@@ -172,8 +172,8 @@ void tallies() {
   }
 }
 
-void errands() {
-  constexpr u32 kErrands = 8;
+void commands() {
+  constexpr u32 kCommands = 8;
   Words from(53), to(53);
   struct {
     u64 count;
@@ -182,18 +182,18 @@ void errands() {
   u64 ordered = 0, done[kChannels] = {};
   u32 stop = 0;
   std::jthread device([&] {
-    launch(lccl_errands, kChannels,
-           {1, kErrands, address(&ordered), address(done), address(&form), sizeof form, 1,
+    launch(lccl_commands, kChannels,
+           {1, kCommands, address(&ordered), address(done), address(&form), sizeof form, 1,
             kPatience, address(&stop)});
   });
-  for (u32 ticket = 1; ticket <= kErrands; ticket++) {
+  for (u32 ticket = 1; ticket <= kCommands; ticket++) {
     std::ranges::copy(ramp(53, ticket), from.begin());
     form = {1, {address(to.data()), address(from.data()), from.size() * sizeof(u32)}};
     store_release(&ordered, ticket);
     for (const u64 &channel : done) {
       while (load_acquire(&channel) < ticket) relax();
     }
-    expect(to == from, "errand");
+    expect(to == from, "command");
   }
 }
 
@@ -215,5 +215,5 @@ int main() {
   collectives();
   put_and_signal();
   tallies();
-  errands();
+  commands();
 }

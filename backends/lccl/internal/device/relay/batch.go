@@ -9,11 +9,11 @@ import (
 	"lccl/internal/cuda"
 )
 
-// A batch moves its messages side by side, with one errand for each piece.
+// A batch moves its messages side by side, with one command for each piece.
 //
 // A peer may have put the same messages in several batches, in any order, so no
-// order of pieces that is fixed beforehand is free of deadlock. Instead each errand
-// takes whichever piece is ready. Each channel has cells of its own, and an errand waits
+// order of pieces that is fixed beforehand is free of deadlock. Instead each command
+// takes whichever piece is ready. Each channel has cells of its own, and a command waits
 // for nothing once it is ordered, so a channel depends only on its other end.
 type batch struct {
 	channels []*channel
@@ -32,7 +32,7 @@ type channel struct {
 	cells  [depth]cuda.Pinned
 	chunks []chunk
 
-	// Errands have been ordered for, and done for, so many chunks; the host has passed on so many.
+	// Commands have been ordered for, and done for, so many chunks; the host has passed on so many.
 	ordered, carried, passed int
 	tickets                  [depth]uint64
 
@@ -88,7 +88,7 @@ func (b *batch) channel(e *engine, m gpu.Message) *channel {
 
 func (b *batch) patience() time.Duration { return b.timeout }
 
-func (b *batch) errands() int {
+func (b *batch) commands() int {
 	count := len(b.own) + 1
 	for _, l := range b.channels {
 		for _, p := range l.chunks {
@@ -101,7 +101,7 @@ func (b *batch) errands() int {
 }
 
 func (b *batch) run(e *engine) error {
-	// The last operation's errands may still be reading the inbound areas.
+	// The last operation's commands may still be reading the inbound areas.
 	if err := e.copier.await(e.copier.nextTicket() - 1); err != nil {
 		return err
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 // A collective runs in rounds. Round k takes piece k of each source to the host, runs
-// one collective there, and brings back piece k of each sink. Its first errands only take;
+// one collective there, and brings back piece k of each sink. Its first commands only take;
 // each later one brings back a round, and takes the next that uses the same areas.
 //
 // A piece is taken before it, or any later one, is overwritten, so a collective may be in
@@ -92,7 +92,7 @@ func (c *collective) lead() int { return min(c.rounds, depth) }
 
 func (c *collective) patience() time.Duration { return c.timeout }
 
-func (c *collective) errands() int { return c.lead() + c.rounds }
+func (c *collective) commands() int { return c.lead() + c.rounds }
 
 func (c *collective) run(e *engine) error {
 	err := c.runRounds(e)
@@ -121,7 +121,7 @@ func (c *collective) runRounds(e *engine) (err error) {
 	}
 	last := c.rounds - 1
 	for k := range hostRounds {
-		// Errand k has filled round k's outbound area, and emptied its inbound one.
+		// Command k has filled round k's outbound area, and emptied its inbound one.
 		if err := e.copier.await(first + uint64(min(k, last))); err != nil {
 			return err
 		}

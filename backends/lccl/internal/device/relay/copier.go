@@ -12,21 +12,21 @@ import (
 	"lccl/internal/cuda"
 )
 
-// A move is one copy of an errand, in the layout that the kernel reads.
+// A move is one copy of a command, in the layout that the kernel reads.
 type move struct {
 	to, from cuda.Pointer
 	size     int
 }
 
-// A copier has the device run errands. Each has a ticket, one more than the last, for which
+// A copier has the device run commands. Each has a ticket, one more than the last, for which
 // every block of the kernel does three things:
 //
 //	wait until ordered has reached the ticket
 //	make its share of the copies on the ticket's form
 //	set its word of done to the ticket
 //
-// Operations run one after another, so all of done has reached a ticket only if all the errands
-// up to it have ended. Once stop is set, the kernels skip their errands, and touch no tensor.
+// Operations run one after another, so all of done has reached a ticket only if all the commands
+// up to it have ended. Once stop is set, the kernels skip their commands, and touch no tensor.
 type copier struct {
 	device  *cuda.Device
 	kernels *ptx.Kernels
@@ -55,14 +55,14 @@ const (
 	moveSize = int(unsafe.Sizeof(move{}))
 )
 
-// newCopier returns a copier whose areas have area bytes, and whose errands have at most so many moves.
+// newCopier returns a copier whose areas have area bytes, and whose commands have at most so many moves.
 func newCopier(device *cuda.Device, area, moves int, lastTicket uint64, failure func() error) (c *copier, err error) {
 	c = &copier{device: device, failure: failure, next: lastTicket + 1, reserved: lastTicket}
 	if c.kernels, err = ptx.Load(device); err != nil {
 		return nil, err
 	}
 	inLines := func(size int) int { return (size + line - 1) &^ (line - 1) }
-	forms, done := ring*inLines(wordSize+moves*moveSize), c.kernels.ErrandBlocks()*wordSize
+	forms, done := ring*inLines(wordSize+moves*moveSize), c.kernels.CommandBlocks()*wordSize
 	if c.memory, err = cuda.AllocPinned(2*depth*inLines(area) + forms + inLines(done) + 3*line); err != nil {
 		return nil, err
 	}
@@ -105,20 +105,20 @@ func (c *copier) reserve(count int) (first uint64, err error) {
 	return first, nil
 }
 
-// enqueue puts count errands on s. The stream itself waits for a kernel's first, which keeps no
+// enqueue puts count commands on s. The stream itself waits for a kernel's first, which keeps no
 // processor busy, and lets another process have the GPU. For the others the kernel spins.
 func (c *copier) enqueue(s cuda.Stream, first uint64, count int, timeout time.Duration) error {
-	errands := ptx.Errands{
+	commands := ptx.Commands{
 		Ordered: c.ordered.Pointer, Done: c.done.Pointer, Stop: c.stop.Pointer, Timeout: timeout,
 		Forms: c.forms.Pointer, FormSize: c.formSize(), Ring: ring, Release: c.release.Pointer,
 	}
 	end, each := first+uint64(count), uint64((count+maxLaunches-1)/maxLaunches)
-	for errands.First = first; errands.First < end; errands.First += each {
-		errands.Count = min(each, end-errands.First)
-		if err := s.WaitValue(c.ordered.Pointer, uint32(errands.First)); err != nil {
+	for commands.First = first; commands.First < end; commands.First += each {
+		commands.Count = min(each, end-commands.First)
+		if err := s.WaitValue(c.ordered.Pointer, uint32(commands.First)); err != nil {
 			return err
 		}
-		if err := c.kernels.Errands(s, errands); err != nil {
+		if err := c.kernels.Commands(s, commands); err != nil {
 			return err
 		}
 	}
@@ -128,10 +128,10 @@ func (c *copier) enqueue(s cuda.Stream, first uint64, count int, timeout time.Du
 // nextTicket, order, isDone and await are the proxy's.
 func (c *copier) nextTicket() uint64 { return c.next }
 
-// order fills in the next errand and lets it go. Its moves run in any order.
+// order fills in the next command and lets it go. Its moves run in any order.
 func (c *copier) order(moves ...move) error {
 	ticket := c.next
-	if err := c.await(max(ticket, ring) - ring); err != nil { // the form's last errand
+	if err := c.await(max(ticket, ring) - ring); err != nil { // the form's last command
 		return err
 	}
 	form := section(c.forms, int(ticket%ring)*c.formSize(), c.formSize())
@@ -161,12 +161,12 @@ func (c *copier) isDone(ticket uint64) bool {
 			return false
 		}
 	}
-	return !c.isStopped() // last, since errands that were skipped are done too
+	return !c.isStopped() // last, since commands that were skipped are done too
 }
 
 func (c *copier) isStopped() bool { return word(c.stop, 0).Load() != 0 }
 
-// await waits until an errand has made its copies.
+// await waits until a command has made its copies.
 func (c *copier) await(ticket uint64) error {
 	for idle := (backoff{}); !c.isDone(ticket); idle.pause() {
 		if err := c.failure(); err != nil {
@@ -176,7 +176,7 @@ func (c *copier) await(ticket uint64) error {
 	return nil
 }
 
-// dismiss lets every errand go that has a ticket, even one that is not yet on its stream,
+// dismiss lets every command go that has a ticket, even one that is not yet on its stream,
 // to be skipped: a stream that is late may come to it when the tensors have been freed.
 func (c *copier) dismiss() {
 	c.mu.Lock()

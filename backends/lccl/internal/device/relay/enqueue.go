@@ -18,7 +18,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 		return backends.Faultf(backends.ErrUnsupported, nil, "%v cannot go through host memory", op.Kind)
 	}
 	op.Stop = e.copier.stop.Pointer
-	count := j.errands()
+	count := j.commands()
 	first, err := e.copier.reserve(count)
 	if _, leftToPoll := errors.AsType[*gpu.Mismatch](err); leftToPoll {
 		return nil

@@ -14,9 +14,9 @@ import (
 
 // A job is the proxy's share of one operation.
 type job interface {
-	// errands returns how many errands run orders.
-	errands() int
-	// run orders the last errand only when it has no more need of the host communicator,
+	// commands returns how many commands run orders.
+	commands() int
+	// run orders the last command only when it has no more need of the host communicator,
 	// so an operation that has ended on the device has ended altogether.
 	run(e *engine) error
 	// patience returns the operation's timeout.
@@ -52,7 +52,7 @@ func connect(ctx context.Context, s *gpu.Setup, t *tuning) (gpu.Engine, error) {
 	}
 	e := &engine{rank: s.Rank, size: len(s.Peers), host: host, cuts: t.cuts(len(s.Peers)), grace: t.grace, aborted: make(chan struct{})}
 	err = s.Device.Do(func() (err error) {
-		// An errand has at most a copy in and a copy out for each rank.
+		// A command has at most a copy in and a copy out for each rank.
 		e.copier, err = newCopier(s.Device, e.cuts.area, 2*e.size, t.lastTicket, e.err)
 		return err
 	})

@@ -21,14 +21,14 @@ var defaultTuning = tuning{area: 1 << 20, minCell: 4 << 10, grace: 5 * time.Seco
 const (
 	// depth is how many rounds are under way: the device copies for one while the host works on another.
 	depth = 2
-	// ring is how many errands may be ordered and not yet done.
+	// ring is how many commands may be ordered and not yet done.
 	ring = 8
 	// maxLaunches bounds an operation's kernels: a launch waits if the driver has about a thousand queued.
 	maxLaunches = 8
 	// largestElement is the size of a complex128.
 	largestElement = 16
 
-	// The proxy polls without a pause for eagerFor, which covers one errand. Then it
+	// The proxy polls without a pause for eagerFor, which covers one command. Then it
 	// pauses for a share of the time waited so far, which lengthens a wait by no more.
 	eagerFor     = 200 * time.Microsecond
 	pauseDivisor = 32

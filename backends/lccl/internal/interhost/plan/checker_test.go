@@ -109,7 +109,7 @@ type checker struct {
 	links     map[stream]*link
 	users     users
 	ready     []*link
-	// sent counts the bytes that each host has sent to others, fingerprints aside.
+	// sent counts the bytes that each host has sent to others, apart from fingerprints.
 	sent []int
 }
 
