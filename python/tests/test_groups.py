@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import lccl
 from oracle import assert_same, sample, total
-from ranks import assert_members, assert_usable, backend_of, eventually, on_ranks, takes
+from ranks import TRANSPORTS, assert_members, assert_usable, backend_of, eventually, on_ranks, takes
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -210,8 +210,8 @@ def test_ranks_that_are_threads(job, make_store):
         )
 
 
-@on_ranks(3, init=False)
-def test_new_group_on_one_host_needs_no_store(job):
+@on_ranks(3, over=TRANSPORTS, init=False)
+def test_new_group_needs_no_store(job):
     store = job.tcp_store()
     job.init(store=store)
     for members in [[0, 2], [0, 1, 2], [0, 2]]:
@@ -222,8 +222,9 @@ def test_new_group_on_one_host_needs_no_store(job):
         if job.rank in members:
             assert_members(group, members)
         dist.barrier()
-        # A rank that waits for long notes whom it is waiting for.
-        assert store.num_keys() <= before + 1
+        # A meeting takes three keys for each rank. One that waits for long notes that it has
+        # come, and whom it is waiting for.
+        assert store.num_keys() <= before + len(members) + 1
 
 
 @on_ranks(3, over=["shm", "tcp"])

@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -47,6 +48,19 @@ def test_a_group_that_the_system_cannot_afford_says_why(job, what, cause):
     assert_usable()
     with limited(what, 0), takes(), pytest.raises(dist.DistBackendError, match=cause):
         dist.new_group(timeout=timedelta(seconds=2))
+    job.meet("failed")
+    assert_usable()
+    assert_usable(dist.new_group())
+
+
+@on_ranks(3, over=["tcp", "mixed"], init=False)
+def test_a_new_group_that_one_rank_cannot_afford_spares_the_default_one(job):
+    job.init(store=job.tcp_store())
+    assert_usable()
+    with limited(resource.RLIMIT_NOFILE, 0) if job.rank == 2 else contextlib.nullcontext():
+        with takes(), pytest.raises(dist.DistBackendError, match="rank 2.*too many open files"):
+            dist.new_group()
+        time.sleep(1.5)  # A call that cannot be taken for a second would fail every group.
     job.meet("failed")
     assert_usable()
     assert_usable(dist.new_group())

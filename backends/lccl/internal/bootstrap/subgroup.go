@@ -1,9 +1,9 @@
 package bootstrap
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"math/bits"
 	"time"
 
 	"lccl/backends"
@@ -13,32 +13,22 @@ import (
 	"lccl/internal/tags"
 )
 
-// allListen is what ranks pass on unless one cannot listen. Then it is that rank.
-const allListen = -1
-
 // ListenTogether opens a child's port, and returns once all its ranks have, since a rank refuses calls until then.
-// They tell each other up and down a binomial tree, by messages of the parent, which start sends and receives.
+// They tell each other up and down a binomial tree, by empty messages of the parent, which start sends and receives.
 // Nothing that happens here fails the parent. Errors are in the child's terms, unless they are the parent's own.
 func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (backends.Execution, error)) (err error) {
-	_, own := b.Listen()
-	deaf, me, n := int64(allListen), b.Rank, len(b.members)
-	if own != nil {
-		deaf = int64(me)
+	me, n := b.Rank, len(b.members)
+	if _, err := b.Listen(); err != nil {
+		return err
+	}
+	// The parent would fail if it could not open a link for these messages.
+	if err := b.Node.CheckDescriptors(bits.Len(uint(n)) + 1); err != nil {
+		return err
 	}
 	tag := tags.Own("subgroup", string(b.Clique.ID))
 	pass := func(kind backends.Kind, peer int) {
-		if err != nil || peer >= n {
-			return
-		}
-		word := []int64{deaf}
-		op := &backends.Op{Kind: kind, DType: backends.Int64, Peer: b.members[peer], Tag: tag, Optional: true}
-		if kind == backends.Send {
-			op.In = backends.Slice(word)
-		} else {
-			op.Out = backends.Slice(word)
-		}
-		if err = runMessage(ctx, start, op, peer); err == nil {
-			deaf = max(deaf, word[0])
+		if err == nil && peer < n {
+			err = runMessage(ctx, start, &backends.Op{Kind: kind, DType: backends.Uint8, Peer: b.members[peer], Tag: tag, Optional: true}, peer)
 		}
 	}
 	span := 1
@@ -52,10 +42,7 @@ func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (
 	for span /= 2; span > 0; span /= 2 {
 		pass(backends.Send, me+span)
 	}
-	if err == nil && deaf != allListen {
-		err = backends.Faultf(backends.ErrPeerLost, []int{int(deaf)}, "rank %d cannot listen", deaf)
-	}
-	return cmp.Or(own, err)
+	return err
 }
 
 // runMessage gives up when ctx ends. A send then stays with the parent, where no other receive can match it.
