@@ -8,8 +8,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"runtime"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -90,8 +90,6 @@ func once(directory, path string, create func() error) error {
 	return create()
 }
 
-var included = regexp.MustCompile(`(?m)^#\s*include "(.+)"`)
-
 // hashSources hashes a file, and the module's files that it includes.
 func hashSources(sum hash.Hash, top, path string, seen map[string]bool) error {
 	seen[path] = true
@@ -100,9 +98,15 @@ func hashSources(sum hash.Hash, top, path string, seen map[string]bool) error {
 		return err
 	}
 	fmt.Fprintf(sum, "%d %s", len(text), text)
-	for _, match := range included.FindAllSubmatch(text, -1) {
+	// Each rank of each test does this, and under the race detector a regexp would take half their time.
+	for line := range strings.Lines(string(text)) {
+		included, found := strings.CutPrefix(line, `#include "`)
+		if !found {
+			continue
+		}
+		included, _, _ = strings.Cut(included, `"`)
 		for _, directory := range []string{filepath.Dir(path), top} {
-			next := filepath.Join(directory, string(match[1]))
+			next := filepath.Join(directory, included)
 			if _, err := os.Stat(next); err == nil && !seen[next] {
 				if err := hashSources(sum, top, next, seen); err != nil {
 					return err

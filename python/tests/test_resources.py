@@ -58,7 +58,7 @@ def test_a_new_group_that_one_rank_cannot_afford_spares_the_default_one(job):
     job.init(store=job.tcp_store())
     assert_usable()
     with limited(resource.RLIMIT_NOFILE, 0) if job.rank == 2 else contextlib.nullcontext():
-        with takes(), pytest.raises(dist.DistBackendError, match="rank 2.*too many open files"):
+        with takes(), pytest.raises(dist.DistBackendError, match=r"rank 2.*too many open files"):
             dist.new_group()
         time.sleep(1.5)  # A call that cannot be taken for a second would fail every group.
     job.meet("failed")
