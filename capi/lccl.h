@@ -682,8 +682,8 @@ lccl_status lccl_work_release(lccl_work work);
 
 /* For frameworks, which have futures and signal handlers of their own ------- */
 
-/* As lccl_start, but a small collective that succeeds within the call needs no work: then
- * `*work` is 0, and `info` is filled in. That takes some microseconds at most. */
+/* As lccl_start, but a small collective or send that succeeds within the call needs no work:
+ * then `*work` is 0, and `info` is filled in. That takes some microseconds at most. */
 lccl_status lccl_start_or_finish(lccl_group group, const lccl_request *request, lccl_work *work,
                                  lccl_work_info *info);
 

@@ -62,7 +62,7 @@ func lcclgo_start_or_finish(handle C.lccl_group, request *C.const_request, work 
 		var seq uint64
 		began := clock.Now()
 		call, out, in, isPlain := plainCall(g, request)
-		if isPlain = isPlain && call.Kind.IsCollective(); isPlain {
+		if isPlain = isPlain && call.Kind != backends.Recv; isPlain {
 			t, seq, err = binding.Of(g).Queue.Start(call, out, in)
 		} else {
 			t, err = issueRequest(g, request, false)

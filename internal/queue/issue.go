@@ -39,8 +39,7 @@ func (q *Queue) run(call fastpath.Call, out, in []byte, terms *Terms) (*Task, er
 	switch {
 	case !q.hasFastPath():
 	case call.Kind == backends.Send:
-		done = q.fastPath.Send(call, in)
-		q.recorder.Draft(0, call, len(in), len(out))
+		done = q.trySend(call, in)
 	case call.Kind == backends.Recv:
 		q.recorder.Draft(0, call, len(in), len(out))
 		done = q.fastPath.Recv(call, out)
@@ -57,6 +56,13 @@ func (q *Queue) run(call fastpath.Call, out, in []byte, terms *Terms) (*Task, er
 
 func (q *Queue) hasFastPath() bool { return q.fastPath != nil && q.refusal == nil && !q.leaving.Load() }
 
+// trySend is tryCollective for a send. The record is written once the message is on its way.
+func (q *Queue) trySend(call fastpath.Call, in []byte) bool {
+	done := q.fastPath.Send(call, in)
+	q.recorder.Draft(0, call, len(in), 0)
+	return done
+}
+
 // tryCollective reports whether the fast path has finished call. Its record is then to be committed.
 func (q *Queue) tryCollective(call fastpath.Call, out, in []byte) bool {
 	if call.Part > q.fastPathLimit || entered.count.Load() != 0 || !q.order.freeAt(len(q.order.turns)) || !q.fastPath.Publish(q.numbered+1, call, in) {
@@ -72,11 +78,18 @@ func (q *Queue) tryCollective(call fastpath.Call, out, in []byte) bool {
 	return true
 }
 
-// Start is an asynchronous [Queue.Issue] of a valid collective. If the fast path finishes it, it has no task, and only a number.
+// Start is an asynchronous [Queue.Issue] of a valid collective or send. If the fast path finishes it, it has no task, and only a collective has a number.
 func (q *Queue) Start(call fastpath.Call, out, in []byte) (t *Task, seq uint64, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.hasFastPath() && q.order.claims.expectsClaim(len(in)) && q.tryCollective(call, out, in) {
+	switch {
+	case !q.hasFastPath():
+	case call.Kind == backends.Send:
+		if q.trySend(call, in) {
+			q.recorder.Commit()
+			return nil, 0, nil
+		}
+	case q.order.claims.expectsClaim(len(in)) && q.tryCollective(call, out, in):
 		q.recorder.Commit()
 		return nil, q.numbered, nil
 	}

@@ -130,6 +130,18 @@ void finishing_at_once(void) {
     CHECK(value == 2 * i && info.sequence == (uint64_t)i && info.start_ns > 0 &&
           info.end_ns >= info.start_ns);
   }
+  /* Sends that finish at once, and those that do not, arrive in the order issued. */
+  for (int i = 1; i <= 200; i++) {
+    int value = my_rank() == 0 ? i : 0;
+    if (my_rank() == 0) {
+      OK(lccl_start_or_finish(group, REQUEST(.kind = LCCL_SEND, .peer = 1, INPUTS(INTS(&value, 1))),
+                              &work, &info));
+      if (work != 0) finish(work);
+    } else {
+      OK(lccl_recv(group, &value, 1, LCCL_INT32, 0, 0, NULL));
+    }
+    CHECK(value == i);
+  }
   int value = 1;
   if (my_rank() == 1) rank_0_first(group);
   OK(lccl_start_or_finish(
