@@ -108,7 +108,7 @@ func connectThroughParent(
 		return nil, news
 	case acrossHosts && errors.Is(err, backends.ErrTimeout) && ctx.Err() != nil:
 		return nil, cmp.Or(notes.blameAbsent(ctx), err)
-	case acrossHosts && ctx.Err() == nil:
+	case acrossHosts && ctx.Err() == nil && !errors.Is(err, backends.ErrDied):
 		return nil, nil
 	case errors.Is(err, backends.ErrSystem), errors.Is(err, backends.ErrInvalid):
 		notes.tellFailure(ctx, err)

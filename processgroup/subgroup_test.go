@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -105,6 +106,16 @@ func TestASubgroupOfAFailedGroup(t *testing.T) {
 	w.requireSubgroup(t, []int{2, 1}, store.NewMemory())
 	_, err := w[1].Subgroup(t.Context(), []int{1, 2}, nil, Options{})
 	assert.ErrorIs(t, err, backends.ErrAborted)
+}
+
+func TestASubgroupDoesNotWaitForAMemberThatIsKnownToBeDead(t *testing.T) {
+	w, s := onTwoHosts(t), store.NewMemory()
+	w.each(func(g *Group) { g.comm.Abort(backends.Faultf(backends.ErrDied, []int{4}, "rank 4 has died")) })
+	together(2, func(rank int) {
+		_, err := w[rank].Subgroup(t.Context(), []int{0, 1, 4}, s, Options{Timeout: time.Hour})
+		assertFault(t, err, backends.ErrDied, 2)
+	})
+	w.requireSubgroup(t, []int{0, 1}, s)
 }
 
 func TestASubgroupThatFailsLeavesItsParentUsable(t *testing.T) {

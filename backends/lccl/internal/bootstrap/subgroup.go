@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/bits"
+	"slices"
 	"time"
 
 	"lccl/backends"
@@ -15,7 +16,7 @@ import (
 
 // ListenTogether opens a child's port, and returns once all its ranks have, since a rank refuses calls until then.
 // They tell each other up and down a binomial tree, by empty messages of the parent, which start sends and receives.
-// Nothing that happens here fails the parent. Errors are in the child's terms, unless they are the parent's own.
+// Nothing that happens here fails the parent. Errors are in the child's terms.
 func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (backends.Execution, error)) (err error) {
 	me, n := b.Rank, len(b.members)
 	if _, err := b.Listen(); err != nil {
@@ -28,7 +29,7 @@ func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (
 	tag := tags.Own("subgroup", string(b.Clique.ID))
 	pass := func(kind backends.Kind, peer int) {
 		if err == nil && peer < n {
-			err = runMessage(ctx, start, &backends.Op{Kind: kind, DType: backends.Uint8, Peer: b.members[peer], Tag: tag, Optional: true}, peer)
+			err = b.runMessage(ctx, start, &backends.Op{Kind: kind, DType: backends.Uint8, Peer: b.members[peer], Tag: tag, Optional: true}, peer)
 		}
 	}
 	span := 1
@@ -46,7 +47,7 @@ func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (
 }
 
 // runMessage gives up when ctx ends. A send then stays with the parent, where no other receive can match it.
-func runMessage(ctx context.Context, start func(*backends.Op) (backends.Execution, error), op *backends.Op, peer int) error {
+func (b *Builder) runMessage(ctx context.Context, start func(*backends.Op) (backends.Execution, error), op *backends.Op, peer int) error {
 	const lookEvery = 20 * time.Millisecond
 	execution, err := start(op)
 	for done := err != nil; !done; {
@@ -55,8 +56,19 @@ func runMessage(ctx context.Context, start func(*backends.Op) (backends.Executio
 			return connecting.GivenUp(ctx, []int{peer}, ranks.List([]int{peer}))
 		}
 	}
-	if fault, ok := errors.AsType[*backends.Fault](err); ok && errors.Is(err, backends.ErrPeerLost) && len(fault.Ranks) == 1 && fault.Ranks[0] == op.Peer {
-		return backends.Faultf(fault.Class, []int{peer}, "rank %d is no longer in the group from which this one is made", peer)
+	if err != nil {
+		return b.inChildsTerms(err)
 	}
-	return err
+	return nil
+}
+
+// inChildsTerms explains an error of the parent's. It keeps its class only if it is the loss of a member.
+func (b *Builder) inChildsTerms(err error) error {
+	if fault, ok := errors.AsType[*backends.Fault](err); ok && errors.Is(err, backends.ErrPeerLost) {
+		if lost := slices.IndexFunc(b.members, func(r int) bool { return slices.Contains(fault.Ranks, r) }); lost >= 0 {
+			return backends.Faultf(fault.Class, []int{lost},
+				"rank %d, which is rank %d of the group from which this one is made, is lost there: %s", lost, b.members[lost], fault.Detail)
+		}
+	}
+	return backends.Faultf(backends.ErrAborted, nil, "the group from which this one is made has failed: %v", err)
 }
