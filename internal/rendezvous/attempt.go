@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"time"
 
 	"lccl/backends"
 	"lccl/store"
@@ -157,21 +158,24 @@ func (a *attempt) report(ctx context.Context, own entry, complete func(*message)
 	return a.store.Set(ctx, a.reportKey(a.rank), branch.encode())
 }
 
-// gather returns the round's result. Meanwhile it runs contribute, which may be waiting for a dead rank when that comes.
-func (a *attempt) gather(ctx context.Context, contribute func(context.Context) error) (message, error) {
+// readAnywayAfter is how long a rank leaves the result alone while it has yet to contribute.
+// Most stores are polled, one call at a time, so reading it would hold up the contribution.
+const readAnywayAfter = 10 * time.Millisecond
+
+// gather runs contribute, and returns the round's result. That ends a contribution which is waiting for a dead rank.
+func (a *attempt) gather(ctx context.Context, contribute func(context.Context) error) (result message, err error) {
 	during, cancel := context.WithCancelCause(ctx)
-	var contributor sync.WaitGroup
-	contributor.Go(func() {
-		if err := contribute(during); err != nil {
-			cancel(err)
+	read := sync.OnceFunc(func() {
+		defer cancel(nil)
+		if result, err = a.read(during, a.resultKey(a.round)); err != nil && during.Err() != nil {
+			err = context.Cause(during)
 		}
 	})
-	result, err := a.read(during, a.resultKey(a.round))
-	if err != nil && during.Err() != nil {
-		err = context.Cause(during)
+	defer time.AfterFunc(readAnywayAfter, read).Stop()
+	if failure := contribute(during); failure != nil {
+		cancel(failure)
 	}
-	cancel(nil)
-	contributor.Wait()
+	read()
 	switch {
 	case err != nil:
 		return message{}, err

@@ -54,13 +54,18 @@ func AllOrNone(
 		failure  error
 	)
 	for i := range made {
-		builders.Go(func() {
+		one := func() {
 			var err error
 			if made[i], err = build(ctx, i); err != nil {
 				first.Do(func() { failure = err })
 				cancel()
 			}
-		})
+		}
+		if i < n-1 {
+			builders.Go(one)
+		} else {
+			one()
+		}
 	}
 	builders.Wait()
 	if failure == nil {
