@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"lccl/backends"
@@ -44,7 +45,8 @@ type communicator struct {
 	messages    *p2p.Matcher
 	windows     *windows
 
-	splits int // how many times the clique has been split
+	connected atomic.Bool
+	splits    int // how many times the clique has been split
 	// gathering is held for reading while the members of a subgroup use the messages.
 	gathering  sync.RWMutex
 	succession succession

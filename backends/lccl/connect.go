@@ -49,6 +49,7 @@ func connect(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
 		_ = c.Close() // ours never fails
 		return nil, err
 	}
+	c.connected.Store(true)
 	return c, nil
 }
 
@@ -111,9 +112,16 @@ func newCommunicator(b *bootstrap.Builder) (_ *communicator, err error) {
 			Host: c.onHost, Endpoint: c.network.Endpoint, Progress: c.network.Progress,
 		})
 		own.StopListening = b.Node.Close
-		c.network.Start(b.Addresses, network.Services{Windows: c.windows.Serve, Drain: c.messages.Drain, Shrink: own.Answer})
+		c.network.Start(b.Addresses, network.Services{
+			Windows: c.windows.Serve, Drain: c.messages.Drain, ExpectsCalls: c.expectsCalls, Shrink: own.Answer,
+		})
 	}
 	return c, nil
+}
+
+// expectsCalls reports whether any rank may call this one: to watch it, to send to it or to use its windows.
+func (c *communicator) expectsCalls() bool {
+	return !c.connected.Load() || c.messages.AwaitsAnySender() || c.windows.made.Load() > 0
 }
 
 func (c *communicator) Close() error {

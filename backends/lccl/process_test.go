@@ -175,7 +175,7 @@ func TestConnectionsOpenWhenFirstNeeded(t *testing.T) {
 
 // Each of the descriptors that a rank needs is, in turn, the one too many.
 func TestRunningOutOfDescriptors(t *testing.T) {
-	for _, victim := range []int{0, 1} {
+	for victim := range 3 {
 		t.Run(fmt.Sprint(victim), func(t *testing.T) {
 			j := startJob(t, "LCCL_HOST_ID=a", "LCCL_HOST_ID=a", "LCCL_HOST_ID=b")
 			before := descriptorsOf(t, j[victim].Pid())

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
@@ -22,7 +23,7 @@ const windowShape = 0x77696e646f77
 type windows struct {
 	*rma.Exchange
 	comm   *communicator
-	made   uint32
+	made   atomic.Uint32
 	server *auth.Server // nil until a window is registered
 }
 
@@ -44,12 +45,11 @@ func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) 
 	if err := c.health.Err(); err != nil {
 		return nil, err
 	}
-	c.windows.made++
 	open := c.allocate
 	if spec.Memory.DType() != 0 {
 		open = c.register
 	}
-	window, err := open(ctx, c.windows.made, spec)
+	window, err := open(ctx, c.windows.made.Add(1), spec)
 	if err != nil {
 		return nil, c.health.Fail(c.health.Blaming("make its window", err))
 	}

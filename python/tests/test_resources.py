@@ -34,6 +34,12 @@ def limited(what, amount):
         resource.setrlimit(what, before)
 
 
+def out_of_descriptors():
+    """Unlike a limit of 0, this leaves poll working, which takes no more than the limit."""
+    os.close(lowest_free := os.dup(0))
+    return limited(resource.RLIMIT_NOFILE, lowest_free)
+
+
 @pytest.mark.parametrize(
     ("what", "cause"),
     [
@@ -53,17 +59,34 @@ def test_a_group_that_the_system_cannot_afford_says_why(job, what, cause):
     assert_usable(dist.new_group())
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["on time", "late"])
 @on_ranks(3, over=["tcp", "mixed"], init=False)
-def test_a_new_group_that_one_rank_cannot_afford_spares_the_default_one(job):
+def test_a_new_group_that_one_rank_cannot_afford_spares_the_default_one(job, late):
     job.init(store=job.tcp_store())
     assert_usable()
-    with limited(resource.RLIMIT_NOFILE, 0) if job.rank == 2 else contextlib.nullcontext():
+    starved = 1.5  # A listener gives up on a call that it cannot take for a second.
+    with out_of_descriptors() if job.rank == 2 else contextlib.nullcontext():
+        time.sleep(starved if late and job.rank == 2 else 0)
         with takes(), pytest.raises(dist.DistBackendError, match=r"rank 2.*too many open files"):
             dist.new_group()
-        time.sleep(1.5)  # A call that cannot be taken for a second would fail every group.
+        time.sleep(0 if late else starved)
     job.meet("failed")
     assert_usable()
     assert_usable(dist.new_group())
+
+
+@pytest.mark.parametrize("source", [0, None], ids=["from one rank", "from any"])
+@on_ranks(2, over=["tcp"], init=False)
+def test_a_call_that_cannot_be_taken_fails_only_its_own_group(job, source):
+    job.init(store=job.tcp_store())
+    group, tensor = dist.new_group(), torch.ones(1)
+    assert_usable()
+    with out_of_descriptors() if job.rank == 1 else contextlib.nullcontext():
+        with takes(), pytest.raises(dist.DistBackendError, match=r"rank 1.*too many open files"):
+            dist.recv(tensor, source, group) if job.rank == 1 else dist.send(tensor, 1, group)
+        time.sleep(1.5)
+    job.meet("failed")
+    assert_usable()
 
 
 def status_field(name):

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
 	"lccl/backends/lccl/internal/p2p"
@@ -23,8 +25,8 @@ func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (
 		return err
 	}
 	// The parent would fail if it could not open a link for these messages.
-	if err := b.Node.CheckDescriptors(bits.Len(uint(n)) + 1); err != nil {
-		return err
+	if err := checkDescriptors(bits.Len(uint(n)) + 1); err != nil {
+		return backends.Faultf(backends.ErrSystem, []int{me}, "rank %d cannot connect to the others: %v", me, err)
 	}
 	tag := tags.Own("subgroup", string(b.Clique.ID))
 	pass := func(kind backends.Kind, peer int) {
@@ -44,6 +46,18 @@ func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (
 		pass(backends.Send, me+span)
 	}
 	return err
+}
+
+// checkDescriptors returns an error unless the process can open so many more.
+func checkDescriptors(count int) error {
+	for range count {
+		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+	}
+	return nil
 }
 
 // runMessage gives up when ctx ends. A send then stays with the parent, where no other receive can match it.

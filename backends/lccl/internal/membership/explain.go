@@ -65,9 +65,6 @@ func (w *Watcher) GivesUp(peer int, cause error) bool {
 	switch {
 	case w.hasFailed():
 		return true
-	case isExhaustion(cause):
-		w.events.Failed(w.CannotReach(peer, cause))
-		return true
 	case w.IsAway(peer),
 		errors.Is(cause, io.EOF) && !w.isStillThere(peer),
 		isRefusal(cause) && w.fateOf(peer) == unwatched && w.isSaidToBeAway(peer):

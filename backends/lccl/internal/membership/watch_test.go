@@ -221,7 +221,7 @@ func TestOnlyAnEndStopsTheCallsForALink(t *testing.T) {
 		"reset by a firewall":        {syscall.ECONNRESET, stays, false, nil},
 		"refused by a firewall":      {refused, rejects, false, nil},
 		"called in vain":             {new(session.Unreachable), stays, false, nil},
-		"no descriptor to call it":   {&session.Unreachable{Exhausted: true}, stays, true, backends.ErrSystem},
+		"no descriptor to call it":   {&session.Unreachable{Exhausted: true}, stays, false, nil}, // its link decides
 	} {
 		for _, peer := range []int{watchedRank, unwatchedRank} {
 			simulate(t, large, func(t *testing.T, w *simWorld) {

@@ -48,6 +48,8 @@ func (h handler) Changed(purpose tcp.Purpose) {
 
 func (h handler) Drain(peer int) bool { return h.services.Drain(peer) }
 
+func (h handler) ExpectsCalls() bool { return h.services.ExpectsCalls() }
+
 func (h handler) Accessed(peer int, p *tcp.Pipe) { h.services.Windows(peer, p) }
 
 // warnAfter is how long an operation waits for a silent host before the user is told.

@@ -28,7 +28,9 @@ const (
 type Services struct {
 	// Windows takes over what peer has from [Network.Access]. It does not block.
 	Windows func(peer int, conn rma.Conn)
-	Drain   func(peer int) bool
+	// Drain and ExpectsCalls are those of [tcp.Handler].
+	Drain        func(peer int) bool
+	ExpectsCalls func() bool
 	// Shrink takes over one that peer made with [Network.CallToShrink], even after Close.
 	Shrink func(peer int, conn io.ReadWriteCloser)
 }

@@ -153,6 +153,13 @@ func (m *Matcher) Drain(rank int) (moved bool) {
 	return moved
 }
 
+// AwaitsAnySender reports whether a receive from any rank is waiting for its message.
+func (m *Matcher) AwaitsAnySender() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.wildcards > 0
+}
+
 // Close ends every transfer with the communicator's failure, and drops the messages that no receive has taken.
 func (m *Matcher) Close(cause error) {
 	m.mu.Lock()

@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -28,8 +27,6 @@ type listener struct {
 	address netip.AddrPort // whose Addr is everywhere, or one of the machine's
 	server  *auth.Server
 	ports   map[portName]*Port // guarded by listening
-	// excused is set from when the program has been told that descriptors have run out, until a call is taken again.
-	excused atomic.Bool
 }
 
 // everywhere stands for all addresses. Package net takes it to mean those of both families.
@@ -103,7 +100,7 @@ func (p *Port) join(l *listener) bool {
 	return l.ports[p.name] == p
 }
 
-// inherit has p take calls wherever parent does.
+// inherit has p take calls wherever parent does, with the same key.
 func (p *Port) inherit(parent *Port) error {
 	listening.Lock()
 	defer listening.Unlock()
@@ -115,7 +112,8 @@ func (p *Port) inherit(parent *Port) error {
 			return backends.Faultf(backends.ErrInvalid, nil, "the same group is being made twice at once")
 		}
 	}
-	p.host, p.own = parent.host, parent.own
+	// Whoever has the parent's key can derive this group's secret, so a new key would keep no one out.
+	p.host, p.own, p.tls = parent.host, parent.own, parent.tls
 	return nil
 }
 
@@ -168,7 +166,6 @@ var noSuchPort = []byte{21, 3, 3, 0, 2, 2, 112}
 
 // admit passes a call to the port that it names.
 func (l *listener) admit(socket auth.Conn) (keep func()) {
-	l.excused.Store(false)
 	var name portName
 	if _, err := io.ReadFull(socket, name[:]); err != nil {
 		return nil
@@ -183,29 +180,8 @@ func (l *listener) admit(socket auth.Conn) (keep func()) {
 	return p.admit(socket.(*net.TCPConn))
 }
 
-// CheckDescriptors returns an error unless the process can open so many more. The group that p is for then
-// fails, and peers may already be calling on its account. Their calls wait, and fail no other group.
-func (p *Port) CheckDescriptors(count int) error {
-	for range count {
-		fd, err := syscall.Socket(syscall.AF_UNIX, syscall.SOCK_DGRAM|syscall.SOCK_CLOEXEC, 0)
-		if err != nil {
-			listening.Lock()
-			defer listening.Unlock()
-			for _, l := range p.listeners {
-				l.excused.Store(true)
-			}
-			return backends.Faultf(backends.ErrSystem, []int{p.Rank}, "rank %d cannot connect to the others: %v", p.Rank, err)
-		}
-		defer syscall.Close(fd)
-	}
-	return nil
-}
-
 // starve tells all of l's ports that a call cannot be taken, as there is no telling which it is for.
 func (l *listener) starve(cause error) {
-	if l.excused.Load() {
-		return
-	}
 	listening.Lock()
 	ports := slices.Collect(maps.Values(l.ports))
 	listening.Unlock()

@@ -25,11 +25,14 @@ func TestGroupsShareOneListenerUntilTheLastCloses(t *testing.T) {
 	var callers, callees []*Port
 	for group := range byte(3) {
 		in := inGroup(fmt.Sprint(group))
-		caller, callee := newPort(t, 0, false, in), newPort(t, 1, false, in, func(o *Options) {
-			if group == 2 {
-				o.Parent, o.Interfaces = callees[0], "nonesuch"
+		lastFrom := func(parents []*Port) func(*Options) {
+			return func(o *Options) {
+				if group == 2 {
+					o.Parent, o.Interfaces = parents[0], "nonesuch"
+				}
 			}
-		})
+		}
+		caller, callee := newPort(t, 0, false, in, lastFrom(callers)), newPort(t, 1, false, in, lastFrom(callees))
 		start(caller, callee.Addresses())
 		callee.Start(nil, func(_ int, _ uint32, conn *Conn) {
 			defer conn.Close()

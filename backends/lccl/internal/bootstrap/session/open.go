@@ -10,9 +10,6 @@ import (
 func Listen(o Options) (p *Port, err error) {
 	p = &Port{Options: o, started: make(chan struct{}), peers: map[int]*peer{}, failures: map[int]*Unreachable{}}
 	p.name, p.Parent = p.nameOf(o.Rank), nil // a child must not keep its parent in memory
-	if p.tls, err = o.Secret.TLS(); err != nil {
-		return nil, err
-	}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	if o.Parent != nil {
 		err = p.inherit(o.Parent)
@@ -31,6 +28,9 @@ func (p *Port) chooseAndListen() error {
 	if err != nil {
 		return err
 	}
+	if p.tls, err = p.Secret.TLS(); err != nil {
+		return err
+	}
 	p.host = newHost(all, p.Options)
 	chosen, err := p.host.choose(p.Options)
 	if err != nil {
@@ -40,7 +40,8 @@ func (p *Port) chooseAndListen() error {
 }
 
 // Start gives the port every rank's Addresses. From then until Close, which waits for them, answer takes over each
-// call, on a goroutine of its own, and starved hears if one cannot be taken. The caller waits for [Conn.Accept].
+// call, on a goroutine of its own, and starved hears, again and again, while the process can take none.
+// The caller waits for [Conn.Accept].
 func (p *Port) Start(addresses [][]netip.AddrPort, answer func(peer int, purpose uint32, conn *Conn), starved func(error)) {
 	p.addresses, p.answer, p.starved, p.startTime = addresses, answer, starved, time.Now()
 	close(p.started)

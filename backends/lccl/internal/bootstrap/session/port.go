@@ -27,7 +27,7 @@ type Options struct {
 	// OneMachine says that loopback reaches every rank.
 	OneMachine bool
 	Ports      settings.Ports
-	// Parent, if not nil, is a port whose addresses this one has, whatever the fields above say.
+	// Parent, if not nil, is a port whose addresses and key this one has, whatever the fields above say.
 	Parent *Port
 
 	// Callers are the ranks that call this one as soon as they have started. If there

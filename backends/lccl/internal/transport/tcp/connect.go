@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"errors"
 	"io"
 	"time"
 
@@ -43,6 +44,9 @@ func (l *Link) connect(connections int, cause error) {
 			cause = l.call()
 		} else if cause = l.knock(connections, changed); cause == nil {
 			wait = knockEvery
+		}
+		if call, failed := errors.AsType[*session.Unreachable](cause); failed && call.Exhausted {
+			l.failIfNeeded(cause)
 		}
 		l.noteCall(connections, cause)
 		l.pause(wait, changed)

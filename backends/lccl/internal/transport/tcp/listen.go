@@ -24,7 +24,10 @@ func Listen(o session.Options) (*Node, error) {
 func (n *Node) Start(contacts [][]netip.AddrPort, handler Handler) {
 	n.handler = handler
 	n.Port.Start(contacts, n.answer, func(err error) {
-		handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot take a call: %v", n.Rank, err))
+		// The call may be for another group. A link that is waiting for one finds the shortage itself, when it knocks.
+		if handler.ExpectsCalls() {
+			handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot take a call: %v", n.Rank, err))
+		}
 	})
 }
 

@@ -46,6 +46,8 @@ type Handler interface {
 	Changed(purpose Purpose)
 	// Failed says that a rank cannot be reached, or that a resource has run out.
 	Failed(cause error)
+	// ExpectsCalls reports whether the rank depends on calls that no user of a Link is waiting for.
+	ExpectsCalls() bool
 	// GivesUp reports whether there is no point in calling peer again, after cause has ended a connection or a call.
 	// It may block for a while.
 	GivesUp(peer int, cause error) bool

@@ -22,6 +22,7 @@ type failures chan error
 
 func (failures) Changed(Purpose)                         {}
 func (failures) Serve(_ int, _ Purpose, c *session.Conn) { _ = c.Close() }
+func (failures) ExpectsCalls() bool                      { return true }
 func (failures) Drain(int) bool                          { return false }
 func (failures) Unanswered(int, time.Duration, error)    {}
 func (failures) Accessed(int, *Pipe)                     {}

@@ -73,6 +73,12 @@ func (l *Link) swapPositions(conn *session.Conn, attempt int) error {
 		}
 	}
 	// Once the peer has this end's position it may write on conn, which the next attempt must then find and salvage.
+	// So the descriptor that will keep conn open is taken first.
+	s, err := newSocket(conn, l.isCaller())
+	if err != nil {
+		l.failIfNeeded(err)
+		return err
+	}
 	l.replacing.Lock()
 	defer l.replacing.Unlock()
 	mine, err := l.salvage(attempt)
@@ -83,15 +89,11 @@ func (l *Link) swapPositions(conn *session.Conn, attempt int) error {
 		err = binary.Read(conn, binary.LittleEndian, &theirs)
 	}
 	if err != nil {
+		s.close()
 		return err
 	}
-	s, err := newSocket(conn, l.isCaller(), l.purpose.base() == Windows)
-	if n := l.node; err != nil {
-		err = backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot keep its connection to rank %d: %v", n.Rank, l.peer, err)
-	} else {
-		err = l.bringUp(s, attempt, mine, theirs)
-	}
-	if err != nil && !errors.Is(err, errSuperseded) {
+	s.takeOver(conn, l.purpose.base() == Windows)
+	if err = l.bringUp(s, attempt, mine, theirs); err != nil && !errors.Is(err, errSuperseded) {
 		l.node.handler.Failed(err)
 	}
 	l.node.handler.Changed(l.purpose.base())

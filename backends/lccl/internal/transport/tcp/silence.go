@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"lccl/backends"
 	"lccl/internal/clock"
 )
 
@@ -43,6 +44,17 @@ func (l *Link) noteCall(connections int, err error) {
 func (l *Link) Attend() {
 	if d, sign := l.look(clock.Now()); sign != nil {
 		l.node.handler.Unanswered(l.peer, d, sign)
+	}
+}
+
+// failIfNeeded fails the clique for cause, which is this process's own lack of descriptors, unless nothing depends on the link.
+// The link goes on trying then, so that a shortage which passes does no harm to a group that is not in use.
+func (l *Link) failIfNeeded(cause error) {
+	l.mu.Lock()
+	awaited := l.looked != 0 && clock.Now().Sub(l.looked) < 2*lookEvery
+	l.mu.Unlock()
+	if n := l.node; awaited || n.handler.ExpectsCalls() {
+		n.handler.Failed(backends.Faultf(backends.ErrSystem, []int{n.Rank}, "rank %d cannot connect to rank %d: %v", n.Rank, l.peer, cause))
 	}
 }
 

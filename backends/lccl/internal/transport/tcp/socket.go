@@ -41,8 +41,8 @@ type socket struct {
 	short   [512]byte
 }
 
-// newSocket returns conn's socket under a descriptor of its own.
-func newSocket(conn *session.Conn, isCaller, polled bool) (*socket, error) {
+// newSocket returns conn's socket under a descriptor of its own. It is not used before takeOver.
+func newSocket(conn *session.Conn, isCaller bool) (*socket, error) {
 	s := &socket{remote: conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()}
 	out, in, err := conn.Secrets()
 	if err != nil {
@@ -54,7 +54,6 @@ func newSocket(conn *session.Conn, isCaller, polled bool) (*socket, error) {
 	if out != nil {
 		s.sealer, s.opener = &sealer{direction: direction{secret: out}}, &opener{direction: direction{secret: in}, source: s}
 	}
-	conn.AllowSlowReader()
 	raw, err := conn.Socket.SyscallConn()
 	if err != nil {
 		return nil, err
@@ -65,10 +64,15 @@ func newSocket(conn *session.Conn, isCaller, polled bool) (*socket, error) {
 		return nil, err
 	}
 	descriptors.Opened(s.fd)
+	return s, nil
+}
+
+// takeOver readies s for data, once conn has carried all that it will.
+func (s *socket) takeOver(conn *session.Conn, polled bool) {
+	conn.AllowSlowReader()
 	if s.widenWindow(); polled {
 		s.file = os.NewFile(uintptr(s.fd), "link")
 	}
-	return s, nil
 }
 
 // write takes a prefix of header followed by payload. It comes after a flush that has succeeded, and before another.
