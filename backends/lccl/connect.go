@@ -169,8 +169,7 @@ func split(ctx context.Context, s backends.Split) (*communicator, error) {
 		return nil, err
 	}
 	if s.Color == backends.NoColor {
-		_, err := parent.shareContact(ctx, bootstrap.Contact{})
-		return nil, err
+		return nil, parent.awaitListeners(ctx)
 	}
 	var members []int
 	for r := range parent.Size() {
@@ -182,21 +181,13 @@ func split(ctx context.Context, s backends.Split) (*communicator, error) {
 
 	b := parent.childOf("split", fmt.Append(nil, parent.splits, s.Color), members)
 	defer b.Discard()
-	var mine bootstrap.Contact
-	if len(b.Placement.Hosts) > 1 {
-		mine, _ = b.Listen() // a failure comes back below, as it does to the others
+	if err := b.Listen(); err != nil {
+		return nil, parent.health.Fail(parent.health.Blaming("listen", err))
 	}
-	contacts, err := parent.shareContact(ctx, mine)
-	if err != nil {
+	if err := parent.awaitListeners(ctx); err != nil {
 		return nil, err
 	}
-	var chosen []bootstrap.Contact
-	if contacts != nil {
-		for _, r := range members {
-			chosen = append(chosen, contacts[r])
-		}
-	}
-	child, err := connectChild(ctx, b, chosen)
+	child, err := connectChild(ctx, b)
 	if err != nil {
 		err = inParentsTerms(err, members)
 		parent.Abort(err)
@@ -209,17 +200,12 @@ func gatherFor[T backends.Element](ctx context.Context, c *communicator, mine, a
 	return connecting.Run(ctx, c, &backends.Op{Kind: backends.AllGather, DType: in.DType(), Shape: splitShape, In: in, Out: out})
 }
 
-// shareContact returns every rank's contact, or nothing if all are on one host.
-// No rank is called before that, as it would refuse a call for a clique in which it does not listen yet.
-func (c *communicator) shareContact(ctx context.Context, mine bootstrap.Contact) ([]bootstrap.Contact, error) {
+// awaitListeners returns once all ranks of a split are listening, if they have to.
+func (c *communicator) awaitListeners(ctx context.Context) error {
 	if c.network.Node == nil {
-		return nil, nil
+		return nil
 	}
-	all := make([]byte, bootstrap.ContactSize*c.Size())
-	if err := gatherFor(ctx, c, mine.Padded(), all); err != nil {
-		return nil, err
-	}
-	return bootstrap.DecodeContacts(slices.Collect(slices.Chunk(all, bootstrap.ContactSize))), nil
+	return connecting.Run(ctx, c, &backends.Op{Kind: backends.Barrier, Shape: splitShape})
 }
 
 // inParentsTerms renumbers the ranks that a new clique's error blames.
@@ -284,7 +270,7 @@ func (c *communicator) subgroup(ctx context.Context, name string, members []int,
 			return nil, err
 		}
 	}
-	return connectChild(ctx, b, make([]bootstrap.Contact, len(members)))
+	return connectChild(ctx, b)
 }
 
 // childOf returns the builder of a clique of some of c's ranks. Kind and name tell it from c's other children.
@@ -294,9 +280,9 @@ func (c *communicator) childOf(kind string, name []byte, members []int) *bootstr
 	}.Child(kind, name, members)
 }
 
-// connectChild returns when all ranks of b, which have those contacts, have their communicators.
-func connectChild(ctx context.Context, b *bootstrap.Builder, contacts []bootstrap.Contact) (*communicator, error) {
-	if err := b.Attach(ctx, contacts); err != nil {
+// connectChild returns when all ranks of b, which are listening, have their communicators.
+func connectChild(ctx context.Context, b *bootstrap.Builder) (*communicator, error) {
+	if err := b.Attach(ctx); err != nil {
 		return nil, err
 	}
 	return connect(ctx, b)

@@ -2,7 +2,6 @@ package lccl
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
 	"slices"
@@ -10,7 +9,6 @@ import (
 	"time"
 
 	"lccl/backends"
-	"lccl/backends/lccl/internal/bootstrap"
 	"lccl/backends/lccl/internal/membership/consensus"
 )
 
@@ -194,19 +192,13 @@ func (c *communicator) buildSuccessor(ctx context.Context, proposal consensus.Pr
 	c.leaveOutAllBut(proposal.Members)
 	b := c.childOf("shrink", []byte(proposal.Nonce), proposal.Members)
 	defer b.Discard()
-	var mine bootstrap.Contact
-	if len(b.Placement.Hosts) > 1 {
-		var err error
-		if mine, err = b.Listen(); err != nil {
-			return nil, err
-		}
-	}
-	encoded, _ := json.Marshal(mine) // addresses and a string cannot fail
-	all, err := share(encoded)
-	if err != nil {
+	if err := b.Listen(); err != nil {
 		return nil, err
 	}
-	next, err := connectChild(ctx, b, bootstrap.DecodeContacts(all))
+	if _, err := share(nil); err != nil {
+		return nil, err
+	}
+	next, err := connectChild(ctx, b)
 	if err != nil {
 		return nil, inParentsTerms(err, proposal.Members)
 	}

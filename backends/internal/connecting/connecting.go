@@ -21,15 +21,24 @@ func Run(ctx context.Context, c backends.Communicator, op *backends.Op) error {
 }
 
 // Finish is [Run] for an operation that has been started.
-func Finish(ctx context.Context, c backends.Communicator, execution backends.Execution) (err error) {
+func Finish(ctx context.Context, c backends.Communicator, execution backends.Execution) error {
+	for {
+		if done, err := Await(ctx, execution); done {
+			return err
+		}
+		late, who := execution.Awaited()
+		c.Abort(GivenUp(ctx, late, who))
+	}
+}
+
+// Await advances execution, at least once, until it is done or ctx has ended.
+func Await(ctx context.Context, execution backends.Execution) (done bool, err error) {
 	const lookEvery = 20 * time.Millisecond
-	for done := false; !done; {
-		if done, err = execution.Advance(lookEvery); !done && ctx.Err() != nil {
-			late, who := execution.Awaited()
-			c.Abort(GivenUp(ctx, late, who))
+	for {
+		if done, err = execution.Advance(lookEvery); done || ctx.Err() != nil {
+			return done, err
 		}
 	}
-	return err
 }
 
 // GivenUp returns the error for a set-up that ctx ended while it waited for who, which are the ranks late.

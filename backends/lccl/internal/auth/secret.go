@@ -7,7 +7,7 @@ import (
 )
 
 // Version is that of everything that ranks say to each other or share in memory.
-const Version = 5
+const Version = 6
 
 // ErrStranger means that the other end is not a rank of this clique.
 var ErrStranger = errors.New("the other end does not know this group's secret (is LCCL_SECRET the same there?)")

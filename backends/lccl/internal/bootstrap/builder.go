@@ -25,7 +25,7 @@ type Builder struct {
 	Rank     int
 	Settings settings.Settings
 
-	// These are set by Meet or Attach. Whoever takes over Bus or Node sets it to nil.
+	// These are set by Meet, or by Listen and Attach. Whoever takes over Bus or Node sets it to nil.
 	Placement *topology.Placement
 	Bus       *shm.Member
 	Node      *tcp.Node          // nil if all ranks are on one host
@@ -61,11 +61,7 @@ func (b *Builder) Discard() {
 }
 
 // Attach gets the memory of a host whose ranks are known to share it, as those of a child are.
-// If there are several hosts, contacts has each rank's [Builder.Listen].
-func (b *Builder) Attach(ctx context.Context, contacts []Contact) error {
-	if err := b.setAddresses(contacts); err != nil {
-		return err
-	}
+func (b *Builder) Attach(ctx context.Context) error {
 	leader := b.Placement.Neighbors(b.Rank)[:1]
 	if leader[0] == b.Rank {
 		return b.offer()

@@ -3,10 +3,12 @@ package bootstrap
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/auth"
+	"lccl/backends/lccl/internal/bootstrap/session"
 	"lccl/backends/lccl/internal/shm"
 	"lccl/backends/lccl/internal/topology"
 	"lccl/internal/digest"
@@ -16,7 +18,9 @@ import (
 
 // A reply is what a rank tells the others once it has tried to attach to its host's memory, and to listen.
 type reply struct {
-	Contact Contact
+	// Contact is where it listens, and Deafness why it cannot, so that the others need not wait for it.
+	Contact  session.Contact
+	Deafness string `json:",omitempty"`
 	// Leader is the first rank of its host, and Neighbors a digest of all those ranks.
 	Leader    int
 	Neighbors uint64
@@ -45,7 +49,7 @@ func (b *Builder) Meet(ctx context.Context, s store.Store, c rendezvous.Caller, 
 			return backends.Faultf(backends.ErrInvalid, nil, "more than %d ranks need a store", shm.MaxRanks)
 		}
 		b.Placement = topology.Together(c.Size)
-		return b.Attach(ctx, nil)
+		return b.Attach(ctx)
 	}
 	m := &meeting{Builder: b, identity: identityOf(b.Settings, invalid), storeHost: store.Host(s)}
 	defer func() { m.markers.close() }()
@@ -96,7 +100,11 @@ func (m *meeting) reply(ctx context.Context, clique backends.Clique, all []ident
 		if !m.oneMachine {
 			m.storeAddresses = resolve(ctx, m.storeHost)
 		}
-		r.Contact, m.deafness = m.Listen()
+		if m.deafness = m.Listen(); m.deafness != nil {
+			r.Deafness = fmt.Sprintf("%.300s", m.deafness)
+		} else {
+			r.Contact = m.Node.Contact(m.Rank)
+		}
 	}
 	return r
 }
@@ -117,12 +125,11 @@ func (m *meeting) findNeighbors(all []identity) {
 // to their host's memory, or do not agree on who shares it. Each rank of such a host then comes as a host of its own.
 func (m *meeting) conclude(replies []reply) (again bool, err error) {
 	m.Placement = topology.Place(len(replies), func(rank int) int { return replies[rank].Leader })
-	digests, contacts := make([]uint64, len(m.Placement.Hosts)), make([]Contact, len(replies))
+	digests := make([]uint64, len(m.Placement.Hosts))
 	for host, ranks := range m.Placement.Hosts {
 		digests[host] = digest.Of(0, ranks...)
 	}
 	for rank, r := range replies {
-		contacts[rank] = r.Contact
 		if r.Trouble != "" && r.Neighbors == digest.Of(0, rank) {
 			return false, backends.Faultf(backends.ErrSystem, []int{rank}, "rank %d cannot start: %s", rank, r.Trouble)
 		}
@@ -147,8 +154,12 @@ func (m *meeting) conclude(replies []reply) (again bool, err error) {
 	case m.Settings.Transport == "shm" && len(hosts) > 1:
 		return false, backends.Faultf(backends.ErrUnsupported, hosts[1][:1],
 			"LCCL_TRANSPORT is shm, but rank %d cannot share memory with rank 0", hosts[1][0])
-	case m.deafness != nil:
+	case m.deafness != nil || len(hosts) == 1:
 		return false, m.deafness
 	}
-	return false, m.setAddresses(contacts)
+	if deaf := slices.IndexFunc(replies, func(r reply) bool { return len(r.Contact.Addresses) == 0 }); deaf >= 0 {
+		return false, backends.Faultf(backends.ErrPeerLost, []int{deaf}, "rank %d cannot listen: %s", deaf, replies[deaf].Deafness)
+	}
+	m.setContacts(func(rank int) session.Contact { return replies[rank].Contact })
+	return false, nil
 }

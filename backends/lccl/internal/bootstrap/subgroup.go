@@ -5,7 +5,6 @@ import (
 	"errors"
 	"math/bits"
 	"slices"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,7 +20,7 @@ import (
 // Nothing that happens here fails the parent. Errors are in the child's terms.
 func (b *Builder) ListenTogether(ctx context.Context, start func(*backends.Op) (backends.Execution, error)) (err error) {
 	me, n := b.Rank, len(b.members)
-	if _, err := b.Listen(); err != nil {
+	if err := b.Listen(); err != nil {
 		return err
 	}
 	// The parent would fail if it could not open a link for these messages.
@@ -62,10 +61,10 @@ func checkDescriptors(count int) error {
 
 // runMessage gives up when ctx ends. A send then stays with the parent, where no other receive can match it.
 func (b *Builder) runMessage(ctx context.Context, start func(*backends.Op) (backends.Execution, error), op *backends.Op, peer int) error {
-	const lookEvery = 20 * time.Millisecond
 	execution, err := start(op)
-	for done := err != nil; !done; {
-		if done, err = execution.Advance(lookEvery); !done && ctx.Err() != nil {
+	if err == nil {
+		var done bool
+		if done, err = connecting.Await(ctx, execution); !done {
 			p2p.Withdraw(execution)
 			return connecting.GivenUp(ctx, []int{peer}, ranks.List([]int{peer}))
 		}
