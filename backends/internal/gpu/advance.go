@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"lccl/backends"
@@ -124,7 +123,7 @@ func (e *execution) tryLaunch() (launched bool, err error) {
 func (e *execution) route() (*slot, error) {
 	c, timeout := e.comm, e.timeout()
 	s := c.slot(e.link, 0, timeout, c.buildFirst)
-	if e.canCompare = isClosed(s.ready) && s.err == nil; e.canCompare && c.needsSecond(s, e.op) {
+	if e.canCompare = s.isConnected(); e.canCompare && c.needsSecond(s, e.op) {
 		s = c.slot(e.link, 1, timeout, c.buildSecond)
 	}
 	if !isClosed(s.ready) {
@@ -146,9 +145,8 @@ func (e *execution) enqueue(engine Engine) (err error) {
 	if e.start, err = e.comm.marks.record(stream); err != nil {
 		return err
 	}
-	rank, _ := slices.BinarySearch(l.members, e.comm.Rank())
-	if e.flattener.translate(&e.form, e.op, rank, l.members); e.flattener.err != nil {
-		return e.flattener.err
+	if err := e.flattener.translate(&e.form, e.op, e.comm.Rank(), l.members); err != nil {
+		return err
 	}
 	e.enqueued = true
 	return engine.Enqueue(&e.form)

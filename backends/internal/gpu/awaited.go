@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"fmt"
-	"slices"
 
 	"lccl/backends"
 	"lccl/internal/ranks"
@@ -26,31 +25,18 @@ func (e *execution) Awaited() ([]int, string) {
 	case e.op.Kind == backends.WaitSignal:
 		return nil, "a signal from any rank"
 	}
-	if late := e.heldFor(); late != nil {
-		return late, ranks.List(late) + " to reach it on the GPU"
+	if keeper, ok := e.slot.peek().(Synchronizer); ok && !e.launching.isOver() {
+		if late := keeper.Late(); late != nil {
+			return late, ranks.List(late) + " to reach it on the GPU"
+		}
 	}
 	if e.confirmation != nil {
 		if late := e.confirmation.late.Load(); late != nil {
 			return late.ranks, late.words
 		}
 	}
-	var peers []int
-	for _, m := range messagesOf(e.op) {
-		peers = append(peers, m.Peer)
-	}
-	if slices.Sort(peers); peers != nil {
-		peers = slices.Compact(peers)
+	if peers := peersOf(e.op); peers != nil {
 		return peers, "the GPU of " + ranks.List(peers) + ", to which it has been issued"
 	}
 	return nil, fmt.Sprintf("%s to finish it on rank %d's GPU; no rank is known to be late", e.slot.provider.Name(), me)
-}
-
-func (e *execution) heldFor() (late []int) {
-	_ = e.slot.use(func(engine Engine) error { // one that is not there holds nothing back
-		if keeper, ok := engine.(Synchronizer); ok && !e.launching.isOver() {
-			late = keeper.Late()
-		}
-		return nil
-	})
-	return late
 }

@@ -2,12 +2,9 @@ package gpu
 
 import (
 	"context"
-	"os"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
-	"lccl/internal/cuda"
-	"lccl/internal/setting"
 )
 
 // A backend's ids, and its life, are those of the host's engine that it embeds.
@@ -55,25 +52,6 @@ func widen(c *communicator, err error) (backends.DeviceCommunicator, error) {
 		return nil, err
 	}
 	return c, err
-}
-
-func (p policy) attach(host backends.Communicator, name string, config backends.Config) (*communicator, error) {
-	own, ok := host.(Host)
-	if !ok {
-		return nil, backends.Faultf(backends.ErrUnsupported, nil, "GPU memory needs lccl's own engine as the host's backend")
-	}
-	if config.Getenv == nil {
-		config.Getenv = os.Getenv
-	}
-	settings, err := setting.ReadGPU(config.Getenv)
-	if err != nil {
-		return nil, err
-	}
-	device, err := cuda.Open(config.Device)
-	if err != nil {
-		return nil, err
-	}
-	return newCommunicator(p, own, name, config, device, settings.CheckFirst), nil
 }
 
 func (b *backend) NewCommunicators(

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"lccl/backends"
@@ -71,13 +70,13 @@ func (c *communicator) checkCapture(op *backends.Op) error {
 		return unsupportedf("an access to a window cannot be captured in a CUDA graph")
 	}
 	c.mu.Lock()
-	l := c.link(keyOf(op))
-	s, second := c.settled(l.key), l.slots[1]
+	slots := c.link(keyOf(op)).slots
 	c.mu.Unlock()
-	if s != nil && c.needsSecond(s, op) {
-		s = second
+	s := slots[0]
+	if s.isConnected() && c.needsSecond(s, op) {
+		s = slots[1]
 	}
-	if s == nil || !isClosed(s.ready) || s.err != nil {
+	if !s.isConnected() {
 		return unsupportedf("ranks cannot connect while a CUDA graph is captured: run this %v once before the capture", op.Kind)
 	}
 	return s.use(func(engine Engine) error {
@@ -158,9 +157,8 @@ func (e *execution) addCaptured(engine Engine) error {
 			return err
 		}
 	}
-	rank, _ := slices.BinarySearch(e.link.members, e.comm.Rank())
-	if e.flattener.translate(&e.form, e.op, rank, e.link.members); e.flattener.err != nil {
-		return e.flattener.err
+	if err := e.flattener.translate(&e.form, e.op, e.comm.Rank(), e.link.members); err != nil {
+		return err
 	}
 	if e.needsStamps() && !e.op.Kind.IsCollective() {
 		if err := e.stampMessages(); err != nil {
@@ -207,14 +205,16 @@ func (e *execution) tryFinishCapture() (ended bool, err error) {
 
 // connectProgress is called by all ranks for each collective that they capture, once they have agreed on it.
 func (c *communicator) connectProgress(l *link, timeout time.Duration) error {
-	if c.Size() == 1 || c.replays.progress.isConnected() {
+	p := &c.replays.progress
+	if c.Size() == 1 || p.connected.Load() {
 		return nil
 	}
 	ctx, stop := c.whileWell(context.Background(), timeout)
 	defer stop()
 	host, err := c.gather(ctx, fmt.Sprintf("device %q, replays", c.label), l.members)
 	if err == nil {
-		c.replays.progress.connect(host)
+		p.host = host
+		p.connected.Store(true)
 	}
 	return err
 }
@@ -237,9 +237,8 @@ func (r *replays) add(capture cuda.Capture, l *link, engine *slot, op *backends.
 		}
 		s = &graph{link: l, lifetime: lifetime, memory: memory}
 	}
-	captured := capturedOp{kind: op.Kind, seq: op.Seq, timeout: cmp.Or(op.Launch.Timeout, defaultTimeout), failing: op.Launch.Failing, slot: engine}
-	for _, m := range messagesOf(op) {
-		captured.peers = append(captured.peers, m.Peer)
+	captured := capturedOp{
+		kind: op.Kind, seq: op.Seq, peers: peersOf(op), timeout: cmp.Or(op.Launch.Timeout, defaultTimeout), failing: op.Launch.Failing, slot: engine,
 	}
 
 	r.mu.Lock()
@@ -257,6 +256,6 @@ func (r *replays) add(capture cuda.Capture, l *link, engine *slot, op *backends.
 		r.graphs = map[graphKey]*graph{}
 	}
 	r.graphs[key] = s
-	r.watcher.start(r)
+	r.startWatcher()
 	return s, nil
 }

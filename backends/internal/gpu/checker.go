@@ -115,9 +115,7 @@ func (k *checker) run(c *check) error {
 // close follows the abort of the host, and the end of the goroutine.
 func (k *checker) close() {
 	for _, e := range k.lingering {
-		for done := false; !done; {
-			done, _ = e.Advance(time.Millisecond)
-		}
+		abandon(e)
 	}
 	_ = k.host.Close() // ours never fails
 }

@@ -3,6 +3,7 @@ package gpu
 import (
 	"context"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"lccl/internal/bug"
 	"lccl/internal/cuda"
 	"lccl/internal/nvml"
+	"lccl/internal/setting"
 	"lccl/internal/tags"
 )
 
@@ -49,9 +51,24 @@ type communicator struct {
 	closed      atomic.Pointer[error]
 }
 
-func newCommunicator(p policy, host Host, label string, config backends.Config, device *cuda.Device, checkFirst bool) *communicator {
+func (p policy) attach(host backends.Communicator, label string, config backends.Config) (*communicator, error) {
+	own, ok := host.(Host)
+	if !ok {
+		return nil, backends.Faultf(backends.ErrUnsupported, nil, "GPU memory needs lccl's own engine as the host's backend")
+	}
+	if config.Getenv == nil {
+		config.Getenv = os.Getenv
+	}
+	settings, err := setting.ReadGPU(config.Getenv)
+	if err != nil {
+		return nil, err
+	}
+	device, err := cuda.Open(config.Device)
+	if err != nil {
+		return nil, err
+	}
 	c := &communicator{
-		policy: p, host: host, label: label, config: config, device: device, checkFirst: checkFirst,
+		policy: p, host: own, label: label, config: config, device: device, checkFirst: settings.CheckFirst,
 		sendTag: tags.Own("device send", label), recvTag: tags.Own("device recv", label), links: map[int]*link{},
 	}
 	if keeper, ok := p.first.(Keeper); ok {
@@ -60,15 +77,13 @@ func newCommunicator(p policy, host Host, label string, config backends.Config, 
 	c.replays.comm = c
 	c.xids = nvml.NewWatch(device.UUID)
 	c.life, c.end = context.WithCancelCause(context.Background())
-	return c
+	return c, nil
 }
 
 func (c *communicator) Rank() int { return c.host.Rank() }
 func (c *communicator) Size() int { return c.host.Size() }
 
 func (c *communicator) String() string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	if s := c.settled(allRanks); s != nil {
 		return s.description
 	}
@@ -109,12 +124,19 @@ func (c *communicator) link(key int) *link {
 	return l
 }
 
-// settled returns a link's first slot, if that has connected. The caller holds mu.
+// settled returns a link's first slot, if that has connected.
 func (c *communicator) settled(key int) *slot {
-	if l := c.links[key]; l != nil && l.slots[0] != nil && isClosed(l.slots[0].ready) && l.slots[0].err == nil {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if l := c.links[key]; l != nil && l.slots[0].isConnected() {
 		return l.slots[0]
 	}
 	return nil
+}
+
+// useEngine calls f with the engine of s, and the device's context current.
+func (c *communicator) useEngine(s *slot, f func(Engine) error) error {
+	return bug.Guard(func() error { return c.device.Do(func() error { return s.use(f) }) })
 }
 
 func (c *communicator) closeEngine(ctx context.Context, engine Engine) {

@@ -267,8 +267,4 @@ func (c *communicator) Connect(ctx context.Context) error {
 	return err
 }
 
-func (c *communicator) Connected() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.settled(allRanks) != nil
-}
+func (c *communicator) Connected() bool { return c.settled(allRanks) != nil }

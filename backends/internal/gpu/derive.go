@@ -19,9 +19,7 @@ func (c *communicator) split(
 			return nil, c.fail(err)
 		}
 	}
-	c.mu.Lock()
 	s := c.settled(allRanks)
-	c.mu.Unlock()
 	if s == nil {
 		return child, nil
 	}
@@ -63,10 +61,7 @@ func (c *communicator) shrunk(host backends.Communicator, members []int) (*commu
 		return nil, err
 	}
 	_ = c.fail(backends.ErrAborted) // the host has failed already
-	c.mu.Lock()
-	s := c.settled(allRanks)
-	c.mu.Unlock()
-	if s != nil {
+	if s := c.settled(allRanks); s != nil {
 		if engine := s.take(); engine != nil {
 			child.predecessor = &Predecessor{Engine: engine, Members: members}
 		}

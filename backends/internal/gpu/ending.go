@@ -11,9 +11,7 @@ func (e *execution) fail(cause error) error {
 	if n, ok := e.comparison.(*notices); ok {
 		n.abandon()
 	} else {
-		for done := e.comparison == nil; !done; {
-			done, _ = e.comparison.Advance(time.Millisecond)
-		}
+		abandon(e.comparison)
 	}
 	e.awaitLaunch()
 	e.fillUnsealed()
@@ -58,11 +56,7 @@ func (e *execution) awaitLaunch() {
 	if !e.enqueued || e.end != nil {
 		return
 	}
-	var launcher BackgroundLauncher
-	_ = e.slot.use(func(engine Engine) error { // one that has been closed launches nothing
-		launcher, _ = engine.(BackgroundLauncher)
-		return nil
-	})
+	launcher, _ := e.slot.peek().(BackgroundLauncher) // one that has been closed launches nothing
 	for began := time.Now(); launcher != nil && launcher.Launching() && time.Since(began) < drainTime; {
 		time.Sleep(time.Millisecond)
 	}

@@ -145,6 +145,7 @@ type Windower interface {
 
 // A HeapWindower is a Windower that cannot register memory, and is never asked to: see [WithWindowsOf].
 type HeapWindower interface {
+	Windower
 	// Owns reports whether it made a window.
 	Owns(w backends.Window) bool
 }

@@ -7,7 +7,6 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/ptx"
-	"lccl/internal/bug"
 )
 
 // An execution puts an operation on its stream between two events, and meanwhile has
@@ -111,7 +110,9 @@ func (c *communicator) needsSecond(first *slot, op *backends.Op) bool {
 		c.lenient && op.Kind.IsCollective() && first.provider.Check(c.device, op) != nil
 }
 
-func (e *execution) withEngine(f func(Engine) error) error { return e.judge(e.useEngine(f)) }
+func (e *execution) withEngine(f func(Engine) error) error {
+	return e.judge(e.comm.useEngine(e.slot, f))
+}
 
 // judge returns what the execution is to make of an error of its engine or its device.
 func (e *execution) judge(err error) error {
@@ -134,11 +135,6 @@ func (e *execution) judge(err error) error {
 
 // errHeldBack stands for an engine's mismatch, which the comparison is about to put in better words.
 var errHeldBack = errors.New("held back")
-
-// useEngine calls f with the device's context current.
-func (e *execution) useEngine(f func(Engine) error) error {
-	return bug.Guard(func() error { return e.comm.device.Do(func() error { return e.slot.use(f) }) })
-}
 
 // A poller looks at the device on another goroutine. Any call of the driver can block behind another
 // thread's, such as a cudaFree that waits for this very operation, and its timeout must still fire.

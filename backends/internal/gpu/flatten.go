@@ -109,8 +109,8 @@ func (f *flattener) finish() error {
 	return f.err
 }
 
-// translate sets to to the device's form of op, for rank among members. Its error is f's.
-func (f *flattener) translate(to *Op, op *backends.Op, rank int, members []int) {
+// translate sets to to the device's form of op, for an engine of members, of which self is one.
+func (f *flattener) translate(to *Op, op *backends.Op, self int, members []int) error {
 	*to = Op{
 		Kind: op.Kind, DType: op.DType, Reduce: op.Reduce, Factor: op.Factor, Seq: op.Seq, Shape: op.Shape,
 		Peer: op.Peer, Stream: f.stream, Timeout: cmp.Or(op.Launch.Timeout, defaultTimeout), Access: op.Access,
@@ -118,6 +118,7 @@ func (f *flattener) translate(to *Op, op *backends.Op, rank int, members []int) 
 	}
 	switch {
 	case op.Kind.IsCollective():
+		rank, _ := slices.BinarySearch(members, self)
 		f.translateCollective(to, op, rank, len(members))
 	case op.Access != nil:
 		to.In, to.Out = f.input(op.In), f.output(op.Out)
@@ -133,6 +134,7 @@ func (f *flattener) translate(to *Op, op *backends.Op, rank int, members []int) 
 			to.Messages = append(to.Messages, message)
 		}
 	}
+	return f.err
 }
 
 func (f *flattener) translateCollective(to *Op, op *backends.Op, rank, size int) {

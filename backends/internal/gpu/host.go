@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
@@ -82,4 +83,11 @@ func FirstObjection(ctx context.Context, host Host, mine error) (rank int, objec
 		return -1, "", err
 	}
 	return rank, all[rank], nil
+}
+
+// abandon waits for the end of an execution, which may be nil, whose host has failed.
+func abandon(e backends.Execution) {
+	for done := e == nil; !done; {
+		done, _ = e.Advance(time.Millisecond)
+	}
 }

@@ -59,6 +59,9 @@ func isClosed(signal chan struct{}) bool {
 	}
 }
 
+// isConnected is false for a nil slot.
+func (s *slot) isConnected() bool { return s != nil && isClosed(s.ready) && s.err == nil }
+
 // use calls f with the engine of a slot that is ready.
 func (s *slot) use(f func(Engine) error) error {
 	s.mu.RLock()
@@ -67,6 +70,13 @@ func (s *slot) use(f func(Engine) error) error {
 		return backends.ErrClosed
 	}
 	return f(s.engine)
+}
+
+// peek returns the engine of a slot that is ready, or nil. It may be closed at any time, so it is only for asking.
+func (s *slot) peek() Engine {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.engine
 }
 
 // take empties a slot that is ready.

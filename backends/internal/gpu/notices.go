@@ -105,9 +105,7 @@ func (x *exchange) mismatch(rank int) error {
 func (n *notices) abandon() {
 	for _, x := range n.exchanges {
 		for _, e := range x.running {
-			for done := false; !done; {
-				done, _ = e.Advance(time.Millisecond)
-			}
+			abandon(e)
 		}
 	}
 	n.exchanges = nil
@@ -125,4 +123,13 @@ func messagesOf(op *backends.Op) []backends.Op {
 	default:
 		return nil
 	}
+}
+
+// peersOf returns the other ends of op's messages, in order and each once.
+func peersOf(op *backends.Op) (peers []int) {
+	for _, m := range messagesOf(op) {
+		peers = append(peers, m.Peer)
+	}
+	slices.Sort(peers)
+	return slices.Compact(peers)
 }

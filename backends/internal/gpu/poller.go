@@ -1,8 +1,6 @@
 package gpu
 
-import (
-	"time"
-)
+import "time"
 
 // A report is what one look at the device has shown of an operation.
 type report struct {
@@ -49,7 +47,7 @@ func (e *execution) look() (_ report, ok bool) {
 // query may outlast the execution, so of that it reads only what never changes after the launch.
 func (e *execution) query(start, end *mark, begun bool) (s report) {
 	s.begun = begun
-	s.err = e.useEngine(func(engine Engine) (err error) {
+	s.err = e.comm.useEngine(e.slot, func(engine Engine) (err error) {
 		// The event comes first: what is polled after it covers all of the operation.
 		if s.ended, err = end.Reached(); err == nil && !s.begun {
 			s.begun, err = start.Reached()

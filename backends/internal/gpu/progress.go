@@ -2,7 +2,7 @@ package gpu
 
 import (
 	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"lccl/backends"
@@ -14,8 +14,9 @@ import (
 // the slowest had in the last. So no round is open while all are level, and otherwise those that are
 // ahead wait in one for just the ranks that are behind.
 type progress struct {
-	mu   sync.Mutex
-	host Host // nil until a collective has been captured
+	// connected is set after host, once a collective has been captured.
+	connected atomic.Bool
+	host      Host
 
 	// The watcher owns the rest.
 	rounds, slowest uint64
@@ -25,21 +26,9 @@ type progress struct {
 	broken error
 }
 
-func (n *progress) connect(host Host) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.host = host
-}
-
-func (n *progress) isConnected() bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.host != nil
-}
-
 // take works on a round, if one is due, for about patience.
 func (n *progress) take(steps uint64, patience time.Duration) {
-	if n.broken != nil || !n.isConnected() || n.round == nil && steps <= n.slowest {
+	if n.broken != nil || !n.connected.Load() || n.round == nil && steps <= n.slowest {
 		return
 	}
 	if n.round == nil {
@@ -69,12 +58,10 @@ func (n *progress) late() ([]int, string) {
 
 // close follows the watcher's end.
 func (n *progress) close(cause error) {
-	if !n.isConnected() {
+	if !n.connected.Load() {
 		return
 	}
 	n.host.Abort(cause)
-	for done := n.round == nil; !done; {
-		done, _ = n.round.Advance(time.Millisecond)
-	}
+	abandon(n.round)
 	_ = n.host.Close() // ours never fails
 }

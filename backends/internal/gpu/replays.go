@@ -19,9 +19,10 @@ import (
 type replays struct {
 	comm     *communicator
 	progress progress
-	watcher  watcher
+	watcher  sync.WaitGroup
 
 	mu      sync.Mutex
+	quit    chan struct{} // nil unless the watcher is running
 	graphs  map[graphKey]*graph
 	counts  map[int]*messageCounts // by the key of their link
 	retired uint64                 // the steps of the graphs that are gone
@@ -62,6 +63,50 @@ func (r *replays) takeMemory() (cuda.Pinned, error) {
 	r.idle = r.idle[:len(r.idle)-1]
 	clear(memory.Bytes)
 	return memory, nil
+}
+
+// messageCounts has the counts from which a link's messages get their stamps. The two ends of a
+// message may be in graphs that are cut differently, so these belong to no graph.
+type messageCounts struct {
+	// updated makes graphs on different streams count in the order of their launches, in which their messages match.
+	updated cuda.Event
+	// byPeer has a record with the count of receives, and then that of sends. The operation whose turn it is owns it.
+	byPeer map[int]cuda.Pinned
+}
+
+// messageCountsOf needs a current context.
+func (r *replays) messageCountsOf(l *link) (*messageCounts, error) {
+	r.mu.Lock()
+	counts := r.counts[l.key]
+	r.mu.Unlock()
+	if counts != nil {
+		return counts, nil
+	}
+	updated, err := cuda.NewEvent()
+	if err != nil {
+		return nil, err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.counts == nil {
+		r.counts = map[int]*messageCounts{}
+	}
+	r.counts[l.key] = &messageCounts{updated, map[int]cuda.Pinned{}}
+	return r.counts[l.key], nil
+}
+
+func (m *messageCounts) of(r *replays, peer int, isSend bool) (_ cuda.Pointer, err error) {
+	record, known := m.byPeer[peer]
+	if !known {
+		if record, err = r.takeMemory(); err != nil {
+			return 0, err
+		}
+		m.byPeer[peer] = record
+	}
+	if isSend {
+		return record.Pointer.Add(backends.Uint64.Size()), nil
+	}
+	return record.Pointer, nil
 }
 
 // compared notes that the ranks agree on one of a graph's operations.
@@ -129,8 +174,11 @@ func (r *replays) finish() (underWay bool) {
 	r.awaitDevice()
 	r.mu.Lock()
 	r.closed = true
+	if r.quit != nil {
+		close(r.quit) // the watcher leaves its callback in place, for the abort that may follow
+	}
 	r.mu.Unlock()
-	r.watcher.stop()
+	r.watcher.Wait()
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -223,20 +271,4 @@ func (r *replays) freeAfterGraphs(pages []cuda.Pinned, graphs map[graphKey]*grap
 		freePages(pages)
 		return nil
 	})
-}
-
-// A watcher is the goroutine that looks at a communicator's replays while it has graphs.
-// It never calls the driver, where another thread may hold it up.
-type watcher struct {
-	running bool // the replays' mu guards it, and quit
-	quit    chan struct{}
-	ended   sync.WaitGroup
-}
-
-// stop leaves the callback in place, for the abort that may follow. Start is not called again.
-func (w *watcher) stop() {
-	if w.quit != nil {
-		close(w.quit)
-	}
-	w.ended.Wait()
 }

@@ -3,8 +3,6 @@ package gpu
 import (
 	"errors"
 	"time"
-
-	"lccl/internal/bug"
 )
 
 // slowLaunch is how long a launch takes that is held up in the driver, and how often it is then looked after.
@@ -44,13 +42,9 @@ func (c *communicator) pollInBackground(s *slot, l *link) {
 	}
 	c.inBackground(func() {
 		defer s.polling.Store(false)
-		err := bug.Guard(func() error {
-			return c.device.Do(func() error {
-				return s.use(func(engine Engine) error {
-					_, err := engine.Poll()
-					return err
-				})
-			})
+		err := c.useEngine(s, func(engine Engine) error {
+			_, err := engine.Poll()
+			return err
 		})
 		// The execution that a Mismatch is about has better words for it.
 		if _, others := errors.AsType[*Mismatch](err); err != nil && !others && c.life.Err() == nil {

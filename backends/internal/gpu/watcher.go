@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"lccl/backends"
@@ -37,22 +36,23 @@ type activity struct {
 	waited time.Duration
 }
 
-// start is for a caller that holds r's mu.
-func (w *watcher) start(r *replays) {
-	if w.running {
+// startWatcher is for a caller that holds mu. The watcher is the goroutine that looks at the replays
+// while there are graphs. It never calls the driver, where another thread may hold it up.
+func (r *replays) startWatcher() {
+	if r.quit != nil {
 		return
 	}
 	quit, callback := make(chan struct{}), r.comm.failureCallbacks.add(r.spoil)
-	w.running, w.quit = true, quit
-	w.ended.Go(func() {
-		if w.watch(r, quit) {
+	r.quit = quit
+	r.watcher.Go(func() {
+		if r.watch(quit) {
 			r.comm.failureCallbacks.remove(callback)
 		}
 	})
 }
 
 // watch reports whether it has ended for want of graphs.
-func (w *watcher) watch(r *replays, quit chan struct{}) (idle bool) {
+func (r *replays) watch(quit chan struct{}) (idle bool) {
 	for pause := lookEvery; ; {
 		next := time.After(pause)
 		s, found := r.survey()
@@ -81,7 +81,7 @@ func (r *replays) survey() (s survey, found bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.sweep(); len(r.graphs) == 0 {
-		r.watcher.running = false
+		r.quit = nil
 		return s, false
 	}
 	now := time.Now()
@@ -132,13 +132,10 @@ func (r *replays) judge(s survey) error {
 }
 
 func (r *replays) timedOut(op capturedOp) error {
-	name, late := op.kind.String(), slices.Compact(slices.Sorted(slices.Values(op.peers)))
-	var who string
+	name, late, who := op.kind.String(), op.peers, "the GPU of "+ranks.List(op.peers)
 	if op.kind.IsCollective() {
 		name = fmt.Sprintf("%v #%d", op.kind, op.seq)
 		late, who = r.progress.late()
-	} else {
-		who = "the GPU of " + ranks.List(late)
 	}
 	return backends.Faultf(backends.ErrTimeout, late, "%s, which rank %d replayed from a CUDA graph, reached its timeout of %v waiting for %s",
 		name, r.comm.Rank(), op.timeout, cmp.Or(who, "the GPUs to finish it; no rank is known to be late"))

@@ -49,24 +49,17 @@ func (c *communicator) NewWindow(ctx context.Context, spec backends.WindowSpec) 
 	return window, err
 }
 
-func hasWindows(s *slot) (has bool) {
-	_ = s.use(func(e Engine) error { // one that is not there has none
-		_, has = e.(Windower)
-		return nil
-	})
+func hasWindows(s *slot) bool {
+	_, has := s.peek().(Windower)
 	return has
 }
 
 // mayOwn reports whether a window can be of s's making. Nil stands for any of registered memory.
-func mayOwn(s *slot, w backends.Window) (may bool) {
-	_ = s.use(func(e Engine) error { // one that is not there owns none
-		if _, may = e.(Windower); may {
-			heap, only := e.(HeapWindower)
-			may = !only || heap.Owns(w)
-		}
-		return nil
-	})
-	return may
+func mayOwn(s *slot, w backends.Window) bool {
+	if heap, only := s.peek().(HeapWindower); only {
+		return heap.Owns(w)
+	}
+	return hasWindows(s)
 }
 
 func agreeOn(ctx context.Context, host Host, spec backends.WindowSpec) error {
