@@ -173,8 +173,8 @@ func (e *engine) ready(ctx context.Context, err error) (gpu.Engine, error) {
 }
 
 // Split implements [gpu.Splitter]. The color that NCCL is given is the old rank of the
-// new group's first, which unlike the caller's is sure to fit an int.
-func (e *engine) Split(ctx context.Context, _ int, s *gpu.Setup) (gpu.Engine, error) {
+// new group's first, which unlike the program's is sure to fit an int.
+func (e *engine) Split(ctx context.Context, s *gpu.Setup) (gpu.Engine, error) {
 	switch {
 	case s == nil:
 		return nil, e.splitOff(ctx)

@@ -42,8 +42,8 @@ type engine struct {
 	bounces   []*bounce
 }
 
-func newEngine(ctx context.Context, setup *gpu.Setup, t *team, kernels *ptx.Kernels) (_ gpu.Engine, err error) {
-	e := &engine{team: t, kernels: kernels}
+func newEngine(ctx context.Context, setup *gpu.Setup, t *team) (_ gpu.Engine, err error) {
+	e := &engine{team: t, kernels: setup.Kernels}
 	if e.arena, err = newArena(ctx, setup.Host, t); err != nil {
 		return nil, err
 	}
@@ -223,15 +223,11 @@ func (e *engine) linger(ctx context.Context) {
 }
 
 func (provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error) {
-	kernels, err := ptx.Load(s.Device)
-	if err != nil {
-		return nil, err
-	}
 	team, err := join(ctx, s)
 	if err != nil {
 		return nil, err
 	}
-	e, err := newEngine(ctx, s, team, kernels)
+	e, err := newEngine(ctx, s, team)
 	if err != nil && !errors.Is(err, backends.ErrUnsupported) {
 		team.failed.Store(true)
 	}

@@ -83,7 +83,7 @@ func (b *backend) SplitCommunicators(ctx context.Context, splits []backends.Spli
 		parent := splits[i].Parent.(*communicator)
 		config := parent.config
 		config.MaxChannels = splits[i].Config.MaxChannels
-		return parent.split(ctx, hosts[i], splits[i].Color, config)
+		return parent.split(ctx, hosts[i], config)
 	})
 }
 

@@ -141,7 +141,7 @@ func (c *communicator) connect(ctx context.Context, l *link, index int, build bu
 		err = c.device.Do(c.latches.reserve)
 	}
 	if err == nil {
-		setup.Predecessor, setup.OnlyMessages = predecessor, l.key != allRanks
+		setup.Kernels, setup.Predecessor, setup.OnlyMessages = s.kernels, predecessor, l.key != allRanks
 		var engine Engine
 		if engine, s.provider, err = build(ctx, setup); err == nil {
 			s.engine, s.description = engine, engine.String()
@@ -181,11 +181,8 @@ func (c *communicator) connectChecker(ctx context.Context, l *link) error {
 
 // meet learns where the ranks' devices are.
 func (c *communicator) meet(ctx context.Context, host Host) (*Setup, error) {
-	type hello struct {
-		Backend, UUID string
-		Ordinal       int
-	}
-	hellos, err := Share(ctx, host, hello{c.name, c.device.UUID, c.device.Ordinal})
+	type hello struct{ Backend, UUID string }
+	hellos, err := Share(ctx, host, hello{c.name, c.device.UUID})
 	if err != nil {
 		return nil, err
 	}
@@ -195,7 +192,7 @@ func (c *communicator) meet(ctx context.Context, host Host) (*Setup, error) {
 	}
 	setup := &Setup{Rank: host.Rank(), Device: c.device, Config: c.config, Host: host}
 	for r, other := range hellos {
-		peer := Peer{UUID: other.UUID, Ordinal: other.Ordinal}
+		peer := Peer{UUID: other.UUID}
 		peer.Host, peer.Process = host.Whereabouts(r)
 		setup.Peers = append(setup.Peers, peer)
 	}

@@ -7,13 +7,11 @@ import (
 	"lccl/backends"
 )
 
-func (c *communicator) Split(ctx context.Context, child backends.Communicator, color int) (backends.DeviceCommunicator, error) {
-	return widen(c.split(ctx, child, color, c.config))
+func (c *communicator) Split(ctx context.Context, child backends.Communicator, _ int) (backends.DeviceCommunicator, error) {
+	return widen(c.split(ctx, child, c.config))
 }
 
-func (c *communicator) split(
-	ctx context.Context, host backends.Communicator, color int, config backends.Config,
-) (child *communicator, err error) {
+func (c *communicator) split(ctx context.Context, host backends.Communicator, config backends.Config) (child *communicator, err error) {
 	if host != nil {
 		if child, err = c.attach(host, c.label, config); err != nil {
 			return nil, c.fail(err)
@@ -31,11 +29,11 @@ func (c *communicator) split(
 		case !ok: // the child connects when it is first used
 			return nil
 		case child == nil:
-			_, err := splitter.Split(ctx, backends.NoColor, nil)
+			_, err := splitter.Split(ctx, nil)
 			return err
 		}
 		_, err := child.await(ctx, 0, func(ctx context.Context, setup *Setup) (Engine, Provider, error) {
-			engine, err := splitter.Split(ctx, color, setup)
+			engine, err := splitter.Split(ctx, setup)
 			return engine, s.provider, err
 		})
 		return err

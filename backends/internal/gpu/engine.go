@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/backends/internal/ptx"
 	"lccl/internal/cuda"
 )
 
@@ -52,9 +53,10 @@ type Configurable interface{ TakesNCCLConfig() }
 
 // A Setup describes the ranks of a new engine: those of a group, or a pair of them.
 type Setup struct {
-	Rank   int
-	Peers  []Peer // this rank too
-	Device *cuda.Device
+	Rank    int
+	Peers   []Peer // this rank too
+	Device  *cuda.Device
+	Kernels *ptx.Kernels // the device's
 	// Config's Getenv is not nil.
 	Config backends.Config
 	// Host joins the same ranks. Only the call that was given the Setup may use it; an engine
@@ -72,9 +74,8 @@ type Peer struct {
 	Host int
 	// Process is the same for ranks that are in one.
 	Process backends.Incarnation
-	// UUID is that of [cuda.Device], and Ordinal its number in the rank's own process.
-	UUID    string
-	Ordinal int
+	// UUID is that of [cuda.Device].
+	UUID string
 }
 
 // A Predecessor is an aborted engine, of any provider, and the ranks of it that are left.
@@ -124,9 +125,8 @@ func (m *Mismatch) Unwrap() error { return m.Err }
 
 // A Splitter is an Engine that can be split for less than it costs to connect anew.
 type Splitter interface {
-	// Split is called by all ranks, with the engine idle. A rank that joins no
-	// group has the color [backends.NoColor] and no Setup, and gets no Engine.
-	Split(ctx context.Context, color int, s *Setup) (Engine, error)
+	// Split is called by all ranks, with the engine idle. A rank that joins no group has no Setup, and gets no Engine.
+	Split(ctx context.Context, s *Setup) (Engine, error)
 }
 
 // A Synchronizer is an Engine that holds some collectives back until every rank's stream has reached them.

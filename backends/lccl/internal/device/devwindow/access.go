@@ -75,8 +75,7 @@ func (ws *Windows) Enqueue(op *gpu.Op) error {
 	if _, err := ws.Poll(); err != nil {
 		return err
 	}
-	a := access{window: w, Op: op}
-	a.kernels, a.stop = ws.shared()
+	a := access{Op: op, window: w, kernels: ws.setup.Kernels, stop: ws.stopper()}
 	op.Stop = a.stop.Stop()
 	return a.enqueue()
 }

@@ -28,7 +28,6 @@ type Windows struct {
 	symmetric []*window
 	made      uint64
 	// These are set once.
-	kernels *ptx.Kernels
 	stop    *ptx.Stopper // holds a stopCode
 	aborted error
 }
@@ -49,17 +48,13 @@ func (reason stopCode) naming(rank int) uint32 {
 
 // New returns the windows of s's ranks. They cost nothing until the first is made.
 func New(s *gpu.Setup) *Windows {
-	return &Windows{setup: gpu.Setup{Rank: s.Rank, Peers: s.Peers, Device: s.Device}}
+	return &Windows{setup: gpu.Setup{Rank: s.Rank, Peers: s.Peers, Device: s.Device, Kernels: s.Kernels}}
 }
 
 // prepare gets what all the windows share. It is not called twice at once, and holds up no Abort.
 func (ws *Windows) prepare() error {
-	if kernels, _ := ws.shared(); kernels != nil {
+	if ws.stopper() != nil {
 		return nil
-	}
-	kernels, err := ptx.Load(ws.setup.Device)
-	if err != nil {
-		return err
 	}
 	ws.overPCIe = make([]bool, len(ws.setup.Peers))
 	for rank, peer := range ws.setup.Peers {
@@ -73,23 +68,24 @@ func (ws *Windows) prepare() error {
 		if err == nil {
 			ws.mu.Lock()
 			defer ws.mu.Unlock()
-			ws.kernels, ws.stop = kernels, stop
+			ws.stop = stop
 		}
 		return err
 	})
 }
 
-func (ws *Windows) shared() (kernels *ptx.Kernels, stop *ptx.Stopper) {
+// stopper returns nil until a window has been made.
+func (ws *Windows) stopper() *ptx.Stopper {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	return ws.kernels, ws.stop
+	return ws.stop
 }
 
 // Poll is that of [gpu.Engine].
 func (ws *Windows) Poll() (settled bool, err error) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	if ws.aborted != nil || ws.kernels == nil {
+	if ws.aborted != nil || ws.stop == nil {
 		return true, ws.aborted
 	}
 	code := stopCode(ws.stop.Code())
@@ -108,14 +104,14 @@ func (ws *Windows) Poll() (settled bool, err error) {
 func (ws *Windows) Abort(cause error) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	if ws.aborted = cause; ws.kernels != nil {
+	if ws.aborted = cause; ws.stop != nil {
 		ws.stop.Abort(uint32(byAbort))
 	}
 }
 
 // Close is that of [gpu.Engine]. Each window's memory lasts until that is released.
 func (ws *Windows) Close(ctx context.Context) {
-	if kernels, _ := ws.shared(); kernels != nil {
+	if ws.stopper() != nil {
 		housekeeping.Dispose(ctx, ws.setup.Device, func() { _ = ws.stop.Free() }) // it fails only once the context has
 	}
 }

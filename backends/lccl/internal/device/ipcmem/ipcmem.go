@@ -29,7 +29,6 @@ type Region struct {
 // A header is what a rank tells the others.
 type header struct {
 	Process, Nonce        string
-	Ordinal               int
 	Allocated, Registered export
 	Objection             string
 }
@@ -41,13 +40,8 @@ type export struct {
 	Handle  []byte
 }
 
-// Alloc returns a region in which each rank has size bytes of zeros, aligned to 256. All ranks of
-// host, which are those of s, call it. Either all of them get [backends.ErrUnsupported], or none.
-func Alloc(ctx context.Context, host gpu.Host, s *gpu.Setup, size int) (*Region, error) {
-	return Register(ctx, host, s, size, gpu.Span{})
-}
-
-// Register is [Alloc], and also maps memory that each rank already has.
+// Register returns a region in which each rank has size bytes of zeros, aligned to 256, and also maps memory that
+// each already has, if any. All ranks of host, which are those of s, call it. Either all get [backends.ErrUnsupported], or none.
 func Register(ctx context.Context, host gpu.Host, s *gpu.Setup, size int, memory gpu.Span) (*Region, error) {
 	if far := slices.IndexFunc(s.Peers, func(p gpu.Peer) bool { return p.Host != s.Peers[0].Host }); far >= 0 {
 		return nil, refusal(far, "is on another host than rank 0")
@@ -70,7 +64,7 @@ func refusal(rank int, why string) error {
 }
 
 func (r *Region) connect(ctx context.Context, host gpu.Host, size int, memory gpu.Span) error {
-	mine := header{Process: process(), Nonce: rand.Text(), Ordinal: r.device.Ordinal}
+	mine := header{Process: process(), Nonce: rand.Text()}
 	if err := r.device.Do(func() error { return r.offer(ctx, &mine, size, memory) }); err != nil {
 		mine.Objection = fmt.Sprintf("%.300s", err)
 	}

@@ -33,7 +33,7 @@ func Connect(ctx context.Context, s *gpu.Setup, t *Tuning, locate Locator) (*Eng
 	if far := slices.IndexFunc(s.Peers, func(p gpu.Peer) bool { return p.Host != s.Peers[0].Host }); far >= 0 {
 		return nil, refusal(far, "is on another host than rank 0")
 	}
-	e := &Engine{device: s.Device, grace: t.Grace, locate: locate, argument: new(ptx.Collective)}
+	e := &Engine{device: s.Device, kernels: s.Kernels, grace: t.Grace, locate: locate, argument: new(ptx.Collective)}
 	if err := e.connect(ctx, s, t); err != nil {
 		e.Close(ctx)
 		return nil, err
@@ -48,9 +48,6 @@ func refusal(rank int, why string) error {
 func (e *Engine) connect(ctx context.Context, s *gpu.Setup, t *Tuning) error {
 	mine := survey(s, t, nvml.Between)
 	err := s.Device.Do(func() (err error) {
-		if e.kernels, err = ptx.Load(s.Device); err != nil {
-			return err
-		}
 		if e.order.last, err = cuda.NewEvent(); err != nil {
 			return err
 		}
@@ -69,7 +66,7 @@ func (e *Engine) connect(ctx context.Context, s *gpu.Setup, t *Tuning) error {
 	if e.layout, err = settle(s.Rank, offers, t); err != nil {
 		return err
 	}
-	e.staging, err = ipcmem.Alloc(ctx, s.Host, s, e.layout.stagingSize())
+	e.staging, err = ipcmem.Register(ctx, s.Host, s, e.layout.stagingSize(), gpu.Span{})
 	return err
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/gpu"
+	"lccl/backends/internal/ptx"
 	"lccl/backends/lccl"
 	"lccl/backends/lccl/internal/device/devwindow"
 	"lccl/backends/lccl/internal/device/peermem"
@@ -65,8 +66,10 @@ func gather(t *testing.T, size int) (context.Context, []*rank) {
 	ranks, peers := make([]*rank, size), make([]gpu.Peer, size)
 	for i, host := range hosts {
 		g := gpusim.Use(t, max(i-1, 0))
-		peers[i] = gpu.Peer{UUID: g.UUID, Ordinal: g.Ordinal}
-		r := &rank{GPU: g, stream: g.NewStream(), setup: &gpu.Setup{Rank: i, Peers: peers, Device: g.Device, Host: host.(gpu.Host)}}
+		peers[i] = gpu.Peer{UUID: g.UUID}
+		kernels, err := ptx.Load(g.Device)
+		require.NoError(t, err)
+		r := &rank{GPU: g, stream: g.NewStream(), setup: &gpu.Setup{Rank: i, Peers: peers, Device: g.Device, Kernels: kernels, Host: host.(gpu.Host)}}
 		ranks[i], r.windows = r, devwindow.New(r.setup)
 		t.Cleanup(func() {
 			if r.windows.Close(ctx); r.engine != nil {

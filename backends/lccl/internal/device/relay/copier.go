@@ -7,6 +7,7 @@ import (
 	"time"
 	"unsafe"
 
+	"lccl/backends/internal/gpu"
 	"lccl/backends/internal/housekeeping"
 	"lccl/backends/internal/ptx"
 	"lccl/internal/cuda"
@@ -56,11 +57,8 @@ const (
 )
 
 // newCopier returns a copier whose areas have area bytes, and whose commands have at most so many moves.
-func newCopier(device *cuda.Device, area, moves int, lastTicket uint64, failure func() error) (c *copier, err error) {
-	c = &copier{device: device, failure: failure, next: lastTicket + 1, reserved: lastTicket}
-	if c.kernels, err = ptx.Load(device); err != nil {
-		return nil, err
-	}
+func newCopier(s *gpu.Setup, area, moves int, lastTicket uint64, failure func() error) (c *copier, err error) {
+	c = &copier{device: s.Device, kernels: s.Kernels, failure: failure, next: lastTicket + 1, reserved: lastTicket}
 	inLines := func(size int) int { return (size + line - 1) &^ (line - 1) }
 	forms, done := ring*inLines(wordSize+moves*moveSize), c.kernels.CommandBlocks()*wordSize
 	if c.memory, err = cuda.AllocPinned(2*depth*inLines(area) + forms + inLines(done) + 3*line); err != nil {

@@ -53,7 +53,7 @@ func connect(ctx context.Context, s *gpu.Setup, t *tuning) (gpu.Engine, error) {
 	e := &engine{rank: s.Rank, size: len(s.Peers), host: host, cuts: t.cuts(len(s.Peers)), grace: t.grace, aborted: make(chan struct{})}
 	err = s.Device.Do(func() (err error) {
 		// A command has at most a copy in and a copy out for each rank.
-		e.copier, err = newCopier(s.Device, e.cuts.area, 2*e.size, t.lastTicket, e.err)
+		e.copier, err = newCopier(s, e.cuts.area, 2*e.size, t.lastTicket, e.err)
 		return err
 	})
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/internal/gpu"
+	"lccl/backends/internal/ptx"
 	"lccl/backends/lccl"
 	"lccl/backends/lccl/internal/device/relay"
 	"lccl/internal/cuda"
@@ -52,8 +53,10 @@ func connect(t *testing.T, size int, p provider) []*rank {
 		defer host.Close()
 		g := gpusim.Use(t, r)
 		ranks[r] = &rank{GPU: g, stream: g.NewStream()}
+		kernels, err := ptx.Load(g.Device)
+		require.NoError(t, err)
 		connecting.Go(func() {
-			ranks[r].engine, failures[r] = p(ctx, &gpu.Setup{Rank: r, Peers: make([]gpu.Peer, size), Device: g.Device, Host: host.(gpu.Host)})
+			ranks[r].engine, failures[r] = p(ctx, &gpu.Setup{Rank: r, Peers: make([]gpu.Peer, size), Device: g.Device, Kernels: kernels, Host: host.(gpu.Host)})
 		})
 	}
 	connecting.Wait()
