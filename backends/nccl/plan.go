@@ -25,13 +25,7 @@ func (e *engine) plan(op *gpu.Op) error {
 		e.planAllGather(op)
 	case backends.ReduceScatter:
 		e.planReduceScatter(op)
-	case backends.Gather:
-		e.send(op.In, op.Peer)
-		e.exchange(nil, op.OutParts)
-	case backends.Scatter:
-		e.exchange(op.InParts, nil)
-		e.receive(op.Out, op.Peer)
-	case backends.AllToAll:
+	case backends.Gather, backends.Scatter, backends.AllToAll:
 		e.exchange(op.InParts, op.OutParts)
 	case backends.Batch:
 		for _, m := range op.Messages {

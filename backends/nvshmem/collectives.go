@@ -25,23 +25,12 @@ func (e *engine) collective(op *gpu.Op) plan {
 		parts[op.Peer] = s
 		return parts
 	}
-	// ifRoot returns parts for the root, and empty ones for the others.
-	ifRoot := func(parts []gpu.Span) []gpu.Span {
-		if e.rank == op.Peer {
-			return parts
-		}
-		return make([]gpu.Span, e.size())
-	}
 	switch op.Kind {
 	case backends.Broadcast:
 		return l.spread(only(op.In)[e.rank], only(op.Out))
 	case backends.AllGather:
 		return l.spread(op.In, outs)
-	case backends.Gather:
-		return l.exchange(only(op.In), ifRoot(outs))
-	case backends.Scatter:
-		return l.exchange(ifRoot(ins), only(op.Out))
-	case backends.AllToAll:
+	case backends.Gather, backends.Scatter, backends.AllToAll:
 		return l.exchange(ins, outs)
 	case backends.Reduce:
 		return l.combine(only(op.In), only(op.Out)[e.rank], how)
@@ -60,9 +49,9 @@ func (e *engine) collective(op *gpu.Op) plan {
 
 // share cuts s into parts of whole vectors, of which no element straddles two.
 func share(s gpu.Span, ranks int) []gpu.Span {
-	parts, size := make([]gpu.Span, ranks), pieces(ranks*ptx.Vector, s)*ptx.Vector
+	parts, size := make([]gpu.Span, ranks), gpu.Pieces(ranks*ptx.Vector, s)*ptx.Vector
 	for r := range parts {
-		parts[r] = piece(s, size, r)
+		parts[r] = s.Piece(size, r)
 	}
 	return parts
 }
@@ -94,17 +83,17 @@ func (l *channel) barrier(s *launcher) {
 // spread copies each rank's in to its part of every rank's outs. A piece fills the whole outbox.
 func (l *channel) spread(in gpu.Span, outs []gpu.Span) plan {
 	size := len(outs) * l.slotSize
-	return plan{pieces(size, outs...), func(s *launcher, i int) {
-		if mine := piece(in, size, i); mine.Size > 0 {
+	return plan{gpu.Pieces(size, outs...), func(s *launcher, i int) {
+		if mine := in.Piece(size, i); mine.Size > 0 {
 			l.reclaimAll(s)
 			s.copy(l.at(l.outbox), mine)
 			for peer := range l.peers() {
 				l.offer(s, peer)
 			}
-			s.copy(piece(outs[l.rank], size, i).Pointer, mine)
+			s.copy(outs[l.rank].Piece(size, i).Pointer, mine)
 		}
 		for peer := range l.peers() {
-			if theirs := piece(outs[peer], size, i); theirs.Size > 0 {
+			if theirs := outs[peer].Piece(size, i); theirs.Size > 0 {
 				l.take(s, peer, theirs, l.outbox, l.inboxSlot(0))
 			}
 		}
@@ -114,17 +103,17 @@ func (l *channel) spread(in gpu.Span, outs []gpu.Span) plan {
 // exchange copies part j of rank i's ins to part i of rank j's outs.
 func (l *channel) exchange(ins, outs []gpu.Span) plan {
 	size := l.pieceSize()
-	return plan{max(pieces(size, ins...), pieces(size, outs...)), func(s *launcher, i int) {
+	return plan{max(gpu.Pieces(size, ins...), gpu.Pieces(size, outs...)), func(s *launcher, i int) {
 		l.reclaimAll(s)
 		for peer := range l.peers() {
-			if mine := piece(ins[peer], size, i); mine.Size > 0 {
+			if mine := ins[peer].Piece(size, i); mine.Size > 0 {
 				s.copy(l.at(l.slot(peer)), mine)
 				l.offer(s, peer)
 			}
 		}
-		s.copy(piece(outs[l.rank], size, i).Pointer, piece(ins[l.rank], size, i))
+		s.copy(outs[l.rank].Piece(size, i).Pointer, ins[l.rank].Piece(size, i))
 		for peer := range l.peers() {
-			if theirs := piece(outs[peer], size, i); theirs.Size > 0 {
+			if theirs := outs[peer].Piece(size, i); theirs.Size > 0 {
 				l.take(s, peer, theirs, l.slot(l.rank), l.inboxSlot(peer))
 			}
 		}
@@ -140,7 +129,7 @@ type reduction struct {
 // combine reduces part j of every rank's ins into rank j's out, in rank order.
 func (l *channel) combine(ins []gpu.Span, out gpu.Span, how reduction) plan {
 	size := l.pieceSize()
-	return plan{pieces(size, ins...), func(s *launcher, i int) {
+	return plan{gpu.Pieces(size, ins...), func(s *launcher, i int) {
 		fill := func(slot cuda.Pointer, from gpu.Span) {
 			if how.op == backends.PremulSum {
 				s.set(slot, math.Float64bits(how.factor))
@@ -149,16 +138,16 @@ func (l *channel) combine(ins []gpu.Span, out gpu.Span, how reduction) plan {
 		}
 		l.reclaimAll(s)
 		for peer := range l.peers() {
-			if mine := piece(ins[peer], size, i); mine.Size > 0 {
+			if mine := ins[peer].Piece(size, i); mine.Size > 0 {
 				fill(l.at(l.slot(peer)), mine)
 				l.offer(s, peer)
 			}
 		}
-		result := piece(out, size, i)
+		result := out.Piece(size, i)
 		if result.Size == 0 {
 			return
 		}
-		fill(l.inboxSlot(l.rank), piece(ins[l.rank], size, i))
+		fill(l.inboxSlot(l.rank), ins[l.rank].Piece(size, i))
 		for peer := range l.peers() {
 			slot := gpu.Span{Pointer: l.inboxSlot(peer), Size: headerSize + result.Size}
 			l.take(s, peer, slot, l.slot(l.rank), slot.Pointer)

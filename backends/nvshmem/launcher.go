@@ -28,20 +28,6 @@ func (p plan) then(next plan) plan {
 	}}
 }
 
-// pieces returns how many pieces of a size the longest of spans has.
-func pieces(size int, spans ...gpu.Span) (most int) {
-	for _, s := range spans {
-		most = max(most, (s.Size+size-1)/size)
-	}
-	return most
-}
-
-// piece returns piece i of s, which is empty beyond the last.
-func piece(s gpu.Span, size, i int) gpu.Span {
-	start := min(i*size, s.Size)
-	return gpu.Span{Pointer: s.Pointer.Add(start), Size: min(size, s.Size-start)}
-}
-
 // A launcher puts a plan on a stream. After its first error it launches nothing.
 type launcher struct {
 	plan

@@ -17,8 +17,8 @@ func (l *channel) batch(messages []gpu.Message) (plans []plan) {
 			*queue = append(*queue, m.Span)
 			continue
 		}
-		for i := range pieces(l.slotSize, m.Span) {
-			*queue = append(*queue, piece(m.Span, l.slotSize, i))
+		for i := range gpu.Pieces(l.slotSize, m.Span) {
+			*queue = append(*queue, m.Piece(l.slotSize, i))
 		}
 	}
 	add := func(queue []gpu.Span, step func(*launcher, int)) {

@@ -88,7 +88,7 @@ func (n *native) collective(op *gpu.Op) plan {
 		outs = []gpu.Span{op.Out}
 	default:
 	}
-	a := &agenda{callOf(op), op.Seq, op.Peer, max(pieces(1, ins...), pieces(1, outs...))}
+	a := &agenda{callOf(op), op.Seq, op.Peer, max(gpu.Pieces(1, ins...), gpu.Pieces(1, outs...))}
 	return once(func(s *launcher) { n.inBackground(s, func() error { return n.meet(a) }) }).
 		then(once(func(s *launcher) { s.plan = s.then(n.pass(a, ins, outs)) }))
 }
@@ -105,13 +105,13 @@ func (n *native) pass(a *agenda, ins, outs []gpu.Span) plan {
 		size := (min(most, a.longest-i*most) + partAlignment - 1) / partAlignment * partAlignment
 		if step%2 == 1 {
 			for r, out := range outs {
-				out = piece(out, most, i)
+				out = out.Piece(most, i)
 				s.copy(out.Pointer, gpu.Span{Pointer: n.nativeTeam.target.Add(r * size), Size: out.Size})
 			}
 			return
 		}
 		for r, in := range ins {
-			s.copy(n.nativeTeam.source.Add(r*size), piece(in, most, i))
+			s.copy(n.nativeTeam.source.Add(r*size), in.Piece(most, i))
 		}
 		s.launch(func() error { return n.nativeTeam.staged.Record(s.stream) })
 		n.inBackground(s, func() error { return n.run(s.engine, a, size) })

@@ -50,7 +50,7 @@ func newStop() (_ stop, err error) {
 		}
 	}
 	next := stops.unused
-	stops.unused = cuda.Pinned{Bytes: next.Bytes[size:], Pointer: next.Pointer.Add(size)}
+	stops.unused = next.Section(size, len(next.Bytes)-size)
 	return stop{
 		(*atomic.Uint32)(unsafe.Pointer(&next.Bytes[0])), next.Pointer, (*atomic.Uint64)(unsafe.Pointer(&next.Bytes[releaseOffset])),
 	}, nil

@@ -129,8 +129,8 @@ func (w *window) transfer(op *gpu.Op, local gpu.Span, isPut bool) (plan, error) 
 	if err != nil {
 		return plan{}, err
 	}
-	return plan{pieces(b.block.Size, local), func(s *launcher, i int) {
-		move(s, piece(local, b.block.Size, i), b.address)
+	return plan{gpu.Pieces(b.block.Size, local), func(s *launcher, i int) {
+		move(s, local.Piece(b.block.Size, i), b.address)
 	}}.then(once(func(s *launcher) {
 		s.launch(func() error { return b.idle.Record(stream) })
 	})), nil

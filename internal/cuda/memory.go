@@ -56,6 +56,11 @@ func AllocPinned(size int) (Pinned, error) {
 	return p, nil
 }
 
+// Section returns size bytes of p, from an offset on.
+func (p Pinned) Section(offset, size int) Pinned {
+	return Pinned{Bytes: p.Bytes[offset : offset+size : offset+size], Pointer: p.Pointer.Add(offset)}
+}
+
 // Free gives the memory back. It may wait for all the device's work.
 func (p Pinned) Free() error {
 	return check("cuMemFreeHost", C.drv_cuMemFreeHost(unsafe.Pointer(unsafe.SliceData(p.Bytes))))

@@ -156,6 +156,20 @@ type Span struct {
 	Size    int
 }
 
+// Piece returns piece i of s, in pieces of a size. It is empty beyond the last.
+func (s Span) Piece(size, i int) Span {
+	start := min(i*size, s.Size)
+	return Span{s.Pointer.Add(start), min(size, s.Size-start)}
+}
+
+// Pieces returns how many pieces of a size the longest of spans has.
+func Pieces(size int, spans ...Span) (most int) {
+	for _, s := range spans {
+		most = max(most, (s.Size+size-1)/size)
+	}
+	return most
+}
+
 // An Op is a [backends.Op] in the form that suits a device. Ranks are the engine's own.
 type Op struct {
 	// Kind is never Send or Recv, which are each a Batch of one, nor SparseAllReduce.
@@ -179,9 +193,10 @@ type Op struct {
 	Borrow func(size int) (cuda.Pointer, error)
 
 	// In and Out are aligned to their elements, and are disjoint or in place, as in
-	// [backends.Op]. The side of a Gather, Scatter or AllToAll that has parts has only those.
+	// [backends.Op]. A Gather, Scatter or AllToAll has only parts.
 	In, Out Span
 	// InParts and OutParts have each rank's part, for a side that has parts.
+	// A Gather or a Scatter has both, as an AllToAll does most of whose parts are empty.
 	InParts, OutParts []Span
 
 	Messages []Message

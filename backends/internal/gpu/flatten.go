@@ -172,6 +172,18 @@ func (f *flattener) translateCollective(to *Op, op *backends.Op, rank, size int)
 		to.OutParts = cut(to.Out, op.Out, op.OutCounts, size)
 	case backends.ReduceScatter:
 		to.InParts = cut(to.In, op.In, op.InCounts, size)
+	case backends.Gather:
+		to.InParts = make([]Span, size)
+		to.InParts[op.Peer] = to.In
+		if !isRoot {
+			to.OutParts = make([]Span, size)
+		}
+	case backends.Scatter:
+		to.OutParts = make([]Span, size)
+		to.OutParts[op.Peer] = to.Out
+		if !isRoot {
+			to.InParts = make([]Span, size)
+		}
 	default:
 	}
 }

@@ -9,7 +9,7 @@ const pageSize = 16 << 10
 func pinRecords(size int) (page cuda.Pinned, records []cuda.Pinned, err error) {
 	page, err = cuda.AllocPinned(pageSize)
 	for at := 0; err == nil && at < pageSize; at += size {
-		records = append(records, cuda.Pinned{Bytes: page.Bytes[at : at+size], Pointer: page.Pointer.Add(at)})
+		records = append(records, page.Section(at, size))
 	}
 	return page, records, err
 }

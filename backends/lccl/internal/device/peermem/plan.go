@@ -57,9 +57,7 @@ func share(size, n int) int { return ((size+n-1)/n + ptx.Vector - 1) &^ (ptx.Vec
 
 // partOf returns the part of whole that rank combines in two steps. The last may be empty.
 func (l *layout) partOf(whole gpu.Span, rank int) ptx.Span {
-	size := share(whole.Size, l.ranks)
-	offset := min(rank*size, whole.Size)
-	return ptx.Span{Pointer: whole.Pointer.Add(offset), Size: min(size, whole.Size-offset)}
+	return ptx.Span(whole.Piece(share(whole.Size, l.ranks), rank))
 }
 
 // Between two ranks, a second step would save nothing.

@@ -55,8 +55,8 @@ func (e *engine) planBatch(op *gpu.Op) *batch {
 		case m.Peer != e.rank:
 			l := b.channel(e, m)
 			l.chunks = append(l.chunks, chunk{m.Span, true})
-			for k := 0; k*e.cuts.cell < m.Size; k++ {
-				l.chunks = append(l.chunks, chunk{Span: pieceOf(m.Span, k, e.cuts.cell)})
+			for k := range gpu.Pieces(e.cuts.cell, m.Span) {
+				l.chunks = append(l.chunks, chunk{Span: m.Piece(e.cuts.cell, k)})
 			}
 		case m.IsSend:
 			ownSends = append(ownSends, m.Span)
@@ -80,7 +80,7 @@ func (b *batch) channel(e *engine, m gpu.Message) *channel {
 		areas = e.copier.outbound
 	}
 	for i, area := range areas {
-		l.cells[i] = section(area, m.Peer*e.cuts.cell, e.cuts.cell)
+		l.cells[i] = area.Section(m.Peer*e.cuts.cell, e.cuts.cell)
 	}
 	b.channels = append(b.channels, l)
 	return l

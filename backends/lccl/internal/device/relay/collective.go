@@ -58,10 +58,7 @@ func (e *engine) planCollective(op *gpu.Op) *collective {
 	for _, s := range sizes {
 		c.whole.Shape = digest.Of(c.whole.Shape, s.Size)
 	}
-	c.rounds = 1
-	for _, s := range slices.Concat(c.sources, c.sinks) {
-		c.rounds = max(c.rounds, (s.Size+c.piece-1)/c.piece)
-	}
+	c.rounds = max(1, gpu.Pieces(c.piece, c.sources...), gpu.Pieces(c.piece, c.sinks...))
 	return c
 }
 
@@ -74,15 +71,7 @@ func onlyIf(wanted bool, spans []gpu.Span) []gpu.Span {
 
 func (c *collective) planExchange(e *engine, op *gpu.Op) {
 	c.whole.Kind, c.whole.Peer, c.piece = backends.AllToAll, 0, e.cuts.cell
-	c.sources, c.sinks = make([]gpu.Span, e.size), make([]gpu.Span, e.size)
-	copy(c.sources, op.InParts)
-	copy(c.sinks, op.OutParts)
-	if op.Kind == backends.Gather {
-		c.sources[op.Peer] = op.In
-	}
-	if op.Kind == backends.Scatter {
-		c.sinks[op.Peer] = op.Out
-	}
+	c.sources, c.sinks = slices.Clone(op.InParts), slices.Clone(op.OutParts)
 	c.ownSource, c.ownSink = c.sources[e.rank], c.sinks[e.rank]
 	c.sources[e.rank], c.sinks[e.rank] = gpu.Span{}, gpu.Span{}
 }
@@ -164,17 +153,11 @@ func (c *collective) agreeOnParts(e *engine) (rounds int, err error) {
 	return rounds, nil
 }
 
-// pieceOf returns piece k of s, which may be empty.
-func pieceOf(s gpu.Span, k, piece int) gpu.Span {
-	offset := min(k*piece, s.Size)
-	return gpu.Span{Pointer: s.Pointer.Add(offset), Size: min(piece, s.Size-offset)}
-}
-
 // take adds to moves those that lay round k's pieces end to end in its outbound area.
 func (c *collective) take(e *engine, k int, moves []move) []move {
 	to := e.copier.outbound[k%depth].Pointer
 	for _, source := range c.sources {
-		p := pieceOf(source, k, c.piece)
+		p := source.Piece(c.piece, k)
 		moves, to = append(moves, move{to, p.Pointer, p.Size}), to.Add(p.Size)
 	}
 	return moves
@@ -184,7 +167,7 @@ func (c *collective) take(e *engine, k int, moves []move) []move {
 func (c *collective) bring(e *engine, k int) []move {
 	moves, from := make([]move, 0, len(c.sinks)+len(c.sources)+1), e.copier.inbound[k%depth].Pointer
 	for _, sink := range c.sinks {
-		p := pieceOf(sink, k, c.piece)
+		p := sink.Piece(c.piece, k)
 		moves, from = append(moves, move{p.Pointer, from, p.Size}), from.Add(p.Size)
 	}
 	return moves
@@ -221,7 +204,7 @@ func (c *collective) side(area cuda.Pinned, spans []gpu.Span, k int) (b backends
 	}
 	total, counts := 0, make([]int, len(spans))
 	for i, s := range spans {
-		size := pieceOf(s, k, c.piece).Size
+		size := s.Piece(c.piece, k).Size
 		total, counts[i] = total+size, c.whole.DType.Count(size)
 	}
 	b, _ = backends.Bytes(area.Bytes[:total], c.whole.DType) // pieces are whole elements

@@ -67,7 +67,7 @@ func newCopier(s *gpu.Setup, area, moves int, lastTicket uint64, failure func() 
 	used := 0
 	cut := func(size int) cuda.Pinned {
 		used += inLines(size)
-		return section(c.memory, used-inLines(size), size)
+		return c.memory.Section(used-inLines(size), size)
 	}
 	for i := range depth {
 		c.outbound[i], c.inbound[i] = cut(area), cut(area)
@@ -78,10 +78,6 @@ func newCopier(s *gpu.Setup, area, moves int, lastTicket uint64, failure func() 
 		word(c.done, block).Store(lastTicket)
 	}
 	return c, nil
-}
-
-func section(p cuda.Pinned, offset, size int) cuda.Pinned {
-	return cuda.Pinned{Bytes: p.Bytes[offset : offset+size : offset+size], Pointer: p.Pointer.Add(offset)}
 }
 
 // word returns one of p's. Its low half, which is all that a stream's wait and a stop flag are, comes first.
@@ -132,7 +128,7 @@ func (c *copier) order(moves ...move) error {
 	if err := c.await(max(ticket, ring) - ring); err != nil { // the form's last command
 		return err
 	}
-	form := section(c.forms, int(ticket%ring)*c.formSize(), c.formSize())
+	form := c.forms.Section(int(ticket%ring)*c.formSize(), c.formSize())
 	list := unsafe.Slice((*move)(unsafe.Pointer(&form.Bytes[wordSize])), (len(form.Bytes)-wordSize)/moveSize)
 	count := 0
 	for _, m := range moves {
