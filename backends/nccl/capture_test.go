@@ -28,16 +28,9 @@ func (w *world) tryCapture(op backends.Op, memory []cuda.Pointer, count int) ([]
 		if err != nil {
 			return err
 		}
-		r.seq++
 		own := op
-		own.DType, own.Seq, own.In, own.Out = backends.Uint8, r.seq, buffer, buffer
-		own.Launch = &backends.Launch{Stream: backends.Stream(r.stream)}
-		graphs[r.Rank()] = r.gpu.Record(r.stream, func() {
-			var execution backends.Execution
-			if execution, err = r.Start(&own); err == nil {
-				err = sum{DeviceExecution: execution.(backends.DeviceExecution)}.finish()
-			}
-		})
+		own.DType, own.In, own.Out = backends.Uint8, buffer, buffer
+		graphs[r.Rank()] = r.gpu.Record(r.stream, func() { err = r.run(own, nil) })
 		return err
 	})
 }

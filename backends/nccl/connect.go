@@ -30,11 +30,7 @@ func (p provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error)
 	if err != nil {
 		return nil, err
 	}
-	config, err := configOf(s)
-	if err != nil {
-		return nil, err
-	}
-	e, err := newEngine(s.Device, s.Rank, len(s.Peers))
+	e, err := newEngine(s)
 	if err != nil {
 		return nil, err
 	}
@@ -42,19 +38,11 @@ func (p provider) Connect(ctx context.Context, s *gpu.Setup) (gpu.Engine, error)
 	// would end another's kernels, and nothing would say that its results are wrong.
 	e.splittable = !slices.ContainsFunc(hellos, func(c hello) bool { return c.SharesResources })
 	if slices.ContainsFunc(hellos, func(c hello) bool { return !c.HasParent }) {
-		return e.ready(ctx, e.init(ctx, s, config))
+		return e.ready(ctx, e.init(ctx, s.Host))
 	}
-	return e.ready(ctx, e.descend(ctx, parent, config, func(comm, child *libnccl.Comm) error {
+	return e.ready(ctx, e.descend(ctx, parent, func(comm, child *libnccl.Comm) error {
 		return comm.Shrink(excluded, child)
 	}))
-}
-
-func configOf(s *gpu.Setup) (libnccl.Config, error) {
-	config, err := libnccl.NewConfig(s.Config.NCCL, s.Config.MaxChannels)
-	if err != nil {
-		err = backends.Faultf(backends.ErrUnsupported, []int{s.Rank}, "on rank %d, %v", s.Rank, err)
-	}
-	return config, err
 }
 
 // agreeToConnect fails on all ranks if any has an objection.
@@ -96,18 +84,23 @@ func usableParent(ctx context.Context, h *gpu.Predecessor) (parent *engine, excl
 }
 
 // newEngine returns an engine that has no communicator yet.
-func newEngine(device *cuda.Device, rank, size int) (*engine, error) {
+func newEngine(s *gpu.Setup) (*engine, error) {
+	config, err := libnccl.NewConfig(s.Config.NCCL, s.Config.MaxChannels)
+	if err != nil {
+		return nil, backends.Faultf(backends.ErrUnsupported, []int{s.Rank}, "on rank %d, %v", s.Rank, err)
+	}
 	library, err := libnccl.Load()
 	if err != nil {
 		return nil, err
 	}
 	noteAlgorithms()
 	return &engine{
-		library: library, device: device, rank: rank, size: size, splittable: true, connected: map[libnccl.Route]bool{},
+		library: library, device: s.Device, rank: s.Rank, size: len(s.Peers), config: config,
+		splittable: true, connected: map[libnccl.Route]bool{},
 	}, nil
 }
 
-func (e *engine) init(ctx context.Context, s *gpu.Setup, config libnccl.Config) error {
+func (e *engine) init(ctx context.Context, host gpu.Host) error {
 	var mine []byte
 	if e.rank == 0 {
 		err := e.device.Do(func() error {
@@ -119,7 +112,7 @@ func (e *engine) init(ctx context.Context, s *gpu.Setup, config libnccl.Config) 
 			return err
 		}
 	}
-	ids, err := gpu.Share(ctx, s.Host, mine)
+	ids, err := gpu.Share(ctx, host, mine)
 	if err != nil {
 		return err
 	}
@@ -127,16 +120,14 @@ func (e *engine) init(ctx context.Context, s *gpu.Setup, config libnccl.Config) 
 	if copy(id[:], ids[0]) != len(id) {
 		return backends.Faultf(backends.ErrMismatch, []int{0}, "rank 0 shared no id for NCCL")
 	}
-	e.comm = libnccl.NewComm(config)
+	e.comm = libnccl.NewComm(e.config)
 	return e.complete(ctx, func(comm *libnccl.Comm) error { return comm.Init(&id, e.rank, e.size) })
 }
 
 // descend gives e the communicator that derive makes of parent's. If it fails, so must parent, which has what is left.
-func (e *engine) descend(
-	ctx context.Context, parent *engine, config libnccl.Config, derive func(comm, child *libnccl.Comm) error,
-) error {
+func (e *engine) descend(ctx context.Context, parent *engine, derive func(comm, child *libnccl.Comm) error) error {
 	err := parent.complete(ctx, func(comm *libnccl.Comm) error {
-		parent.child = libnccl.NewComm(config)
+		parent.child = libnccl.NewComm(e.config)
 		return derive(comm, parent.child)
 	})
 	if err == nil {
@@ -185,15 +176,11 @@ func (e *engine) Split(ctx context.Context, s *gpu.Setup) (gpu.Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	config, err := configOf(s)
+	child, err := newEngine(s)
 	if err != nil {
 		return nil, err
 	}
-	child, err := newEngine(e.device, s.Rank, len(s.Peers))
-	if err != nil {
-		return nil, err
-	}
-	return child.ready(ctx, child.descend(ctx, e, config, func(comm, child *libnccl.Comm) error {
+	return child.ready(ctx, child.descend(ctx, e, func(comm, child *libnccl.Comm) error {
 		return comm.Split(oldRanks[0], s.Rank, child)
 	}))
 }
@@ -204,15 +191,11 @@ func (e *engine) splitOff(ctx context.Context) error {
 	if !e.splittable {
 		return nil
 	}
-	smallest, err := libnccl.NewConfig(nil, 1)
+	alone, err := newEngine(&gpu.Setup{Peers: make([]gpu.Peer, 1), Device: e.device, Config: backends.Config{MaxChannels: 1}})
 	if err != nil {
 		return err
 	}
-	alone, err := newEngine(e.device, 0, 1)
-	if err != nil {
-		return err
-	}
-	_, err = alone.ready(ctx, alone.descend(ctx, e, smallest, func(comm, child *libnccl.Comm) error {
+	_, err = alone.ready(ctx, alone.descend(ctx, e, func(comm, child *libnccl.Comm) error {
 		return comm.Split(e.rank, 0, child)
 	}))
 	if err == nil {

@@ -23,6 +23,7 @@ type engine struct {
 	library    *libnccl.Library
 	device     *cuda.Device
 	rank, size int
+	config     libnccl.Config
 	// splittable is the same on all ranks.
 	splittable bool
 	// token is what a barrier reduces. Its value means nothing.
@@ -105,13 +106,7 @@ func (e *engine) launchInBackground(stream cuda.Stream) {
 	go func() {
 		defer close(done)
 		defer e.mu.Unlock()
-		err := e.do(func() error {
-			e.note(e.comm.Launch(&e.group, stream, launchPatience))
-			return nil
-		})
-		if err != nil {
-			e.note(err)
-		}
+		e.note(e.do(func() error { return e.comm.Launch(&e.group, stream, launchPatience) }))
 	}()
 	select {
 	case <-done:

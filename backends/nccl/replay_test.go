@@ -30,8 +30,8 @@ func (r *rank) run(op backends.Op, failing func(error)) error {
 	return sum{DeviceExecution: execution.(backends.DeviceExecution)}.finish()
 }
 
-// record returns each rank's graph of an operation, which has also run once.
-func (w *world) record(opOf func(*rank) backends.Op, failing func(*rank, error)) []*gpusim.Graph {
+// runAndCapture returns each rank's graph of an operation, which has also run once.
+func (w *world) runAndCapture(opOf func(*rank) backends.Op, failing func(*rank, error)) []*gpusim.Graph {
 	graphs := make([]*gpusim.Graph, len(w.ranks))
 	require.NoError(w.t, errors.Join(w.each(func(r *rank) error {
 		err := r.run(opOf(r), nil)
@@ -73,7 +73,7 @@ func TestAReplayThatAnAbortedPeerLetsEndIsHeld(t *testing.T) {
 			w, memory := connectedPair(t, size)
 			deceived, quitter := w.ranks[0], w.ranks[1]
 			told := make(chan error)
-			graphs := w.record(func(r *rank) backends.Op { return opOf(r.Rank(), bytesAt(t, memory[r.Rank()], size)) },
+			graphs := w.runAndCapture(func(r *rank) backends.Op { return opOf(r.Rank(), bytesAt(t, memory[r.Rank()], size)) },
 				func(r *rank, cause error) {
 					if r == deceived {
 						told <- cause
@@ -102,7 +102,7 @@ func TestASenderThatLeavesInTheMiddleOfAReplayIsNamed(t *testing.T) {
 	w, memory := connectedPair(t, size)
 	deceived, quitter := w.ranks[0], w.ranks[1]
 	told := make(chan error, 1)
-	graphs := w.record(func(r *rank) backends.Op { return towardsRank0(r.Rank(), bytesAt(t, memory[r.Rank()], size)) },
+	graphs := w.runAndCapture(func(r *rank) backends.Op { return towardsRank0(r.Rank(), bytesAt(t, memory[r.Rank()], size)) },
 		func(r *rank, cause error) {
 			if r == deceived {
 				told <- cause
@@ -125,7 +125,7 @@ func TestMessagesAreReplayedOnSeveralStreams(t *testing.T) {
 	w, memory := connectedPair(t, 2*size)
 	var graphs [2][]*gpusim.Graph
 	for i := range graphs {
-		graphs[i] = w.record(func(r *rank) backends.Op {
+		graphs[i] = w.runAndCapture(func(r *rank) backends.Op {
 			return towardsRank0(r.Rank(), bytesAt(t, memory[r.Rank()].Add(i*size), size))
 		}, func(_ *rank, cause error) { t.Error(cause) })
 	}
