@@ -3,12 +3,14 @@ package nvshmem
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
 	"lccl/backends"
 	"lccl/backends/internal/connecting"
 	"lccl/backends/internal/gpu"
+	"lccl/backends/internal/housekeeping"
 	"lccl/backends/nvshmem/internal/heap"
 	"lccl/internal/cuda"
 )
@@ -99,19 +101,13 @@ func (t *team) locate(blocks []heap.Block, size int) (*region, error) {
 // retire is for a region that nothing of this rank's will touch again. It waits for no rank.
 func (t *team) retire(r *region) { t.heap.Retire(r.own, r.partners) }
 
-// complete puts work on a stream of its own, and waits for it until ctx ends.
+// complete is [housekeeping.Run], with an error that says what it was waiting for.
 func complete(ctx context.Context, device *cuda.Device, work func(cuda.Stream) error) error {
-	return device.Do(func() (err error) {
-		side, err := newSideStream()
-		if err != nil {
-			return err
-		}
-		defer func() { err = cmp.Or(err, side.destroy()) }()
-		if err := cmp.Or(work(side.Stream), side.end.Record(side.Stream)); err != nil {
-			return err
-		}
-		return reach(ctx, side.end)
-	})
+	err := housekeeping.Run(ctx, device, work)
+	if err != nil && errors.Is(err, context.Cause(ctx)) {
+		return connecting.GivenUp(ctx, nil, "the GPU")
+	}
+	return err
 }
 
 // reach waits until the device has reached an event, or ctx ends.

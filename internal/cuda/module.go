@@ -29,9 +29,5 @@ func (m Module) Kernel(name string) (Kernel, error) {
 
 // Launch puts k on s. The argument is copied, has the layout of the kernel's, and holds no Go pointer.
 func Launch[T any](s Stream, k Kernel, blocks, threads int, argument *T) error {
-	return launch(s, k, blocks, threads, unsafe.Pointer(argument))
-}
-
-func launch(s Stream, k Kernel, blocks, threads int, argument unsafe.Pointer) error {
-	return check("cuLaunchKernel", C.drv_launch(C.drv_handle(k), C.unsigned(blocks), C.unsigned(threads), C.drv_handle(s), argument))
+	return check("cuLaunchKernel", C.drv_launch(C.drv_handle(k), C.unsigned(blocks), C.unsigned(threads), C.drv_handle(s), unsafe.Pointer(argument)))
 }

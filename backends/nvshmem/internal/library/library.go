@@ -51,17 +51,18 @@ func (l *Library) call(f func()) error {
 	return context.Cause(l.whole)
 }
 
+// try is call, for a function that can fail.
+func (l *Library) try(f func() error) (err error) {
+	if refusal := l.call(func() { err = f() }); refusal != nil {
+		return refusal
+	}
+	return err
+}
+
 // together makes a call that waits for all PEs. The library breaks if that fails, or ctx ends first.
 func (l *Library) together(ctx context.Context, device *cuda.Device, what string, f func() error) (err error) {
 	done := make(chan error, 1)
-	go func() {
-		done <- device.Do(func() (err error) {
-			if refusal := l.call(func() { err = f() }); refusal != nil {
-				return refusal
-			}
-			return err
-		})
-	}()
+	go func() { done <- device.Do(func() error { return l.try(f) }) }()
 	select {
 	case err = <-done:
 	case <-ctx.Done():
@@ -131,14 +132,9 @@ func Configure(sharesGPU bool) {
 
 // NewID is for PE 0.
 func (l *Library) NewID() (ID, error) {
-	var (
-		id     C.nvs_uniqueid
-		result C.int
-	)
-	if err := l.call(func() { result = C.nvs_new_id(&id) }); err != nil {
-		return ID{}, err
-	}
-	return *(*ID)(unsafe.Pointer(&id)), failed("nvshmemx_get_uniqueid", result)
+	var id C.nvs_uniqueid
+	err := l.try(func() error { return failed("nvshmemx_get_uniqueid", C.nvs_new_id(&id)) })
+	return *(*ID)(unsafe.Pointer(&id)), err
 }
 
 // Start makes the process a PE of a new world, on device.

@@ -76,14 +76,9 @@ type Team int32
 
 // NewTeamID is for one of a new team's PEs.
 func (l *Library) NewTeamID() (uint64, error) {
-	var (
-		id     C.uint64_t
-		result C.int
-	)
-	if err := l.call(func() { result = C.nvs_nvshmemx_team_get_uniqueid(&id) }); err != nil {
-		return 0, err
-	}
-	return uint64(id), failed("nvshmemx_team_get_uniqueid", result)
+	var id C.uint64_t
+	err := l.try(func() error { return failed("nvshmemx_team_get_uniqueid", C.nvs_nvshmemx_team_get_uniqueid(&id)) })
+	return uint64(id), err
 }
 
 // NewTeam is called by the team's PEs alone. It waits for all the work that their devices have.
