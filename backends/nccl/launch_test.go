@@ -2,6 +2,7 @@ package nccl
 
 import (
 	"errors"
+	"math"
 	"runtime"
 	"strings"
 	"testing"
@@ -147,4 +148,14 @@ func TestALaunchNamesTheRankThatLeftWhileItConnected(t *testing.T) {
 	require.NoError(t, w.ranks[2].Close())
 	time.Sleep(100 * time.Millisecond) // for NCCL to notice first, which either order must survive
 	requireFaults(t, []error{first.finish()}, backends.ErrPeerLost, "rank 2", 2)
+}
+
+func TestAPairConnectsWithTheLongestTimeout(t *testing.T) {
+	w, memory := connectedPair(t, 1)
+	require.NoError(t, errors.Join(w.each(func(r *rank) error {
+		op := towardsRank0(r.Rank(), bytesAt(t, memory[r.Rank()], 1))
+		op.Launch = &backends.Launch{Timeout: math.MaxInt64}
+		return r.run(op, nil)
+	})...))
+	require.Equal(t, []byte{2}, w.ranks[0].gpu.Read(memory[0], 1))
 }

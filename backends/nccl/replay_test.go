@@ -17,7 +17,7 @@ import (
 func (r *rank) run(op backends.Op, failing func(error)) error {
 	launch := backends.Launch{Stream: backends.Stream(r.stream), Failing: failing}
 	if op.Launch != nil {
-		launch.Messages = op.Launch.Messages
+		launch.Messages, launch.Timeout = op.Launch.Messages, op.Launch.Timeout
 	}
 	if op.Launch = &launch; op.Kind.IsCollective() {
 		r.seq++

@@ -112,7 +112,7 @@ func (e *engine) Enqueue(op *gpu.Op) error {
 		plans = []plan{access}
 	}
 	for i, p := range plans {
-		s := &launcher{plan: p, engine: e, stream: op.Stream, timeout: op.Timeout + grace}
+		s := &launcher{plan: p, engine: e, stream: op.Stream, timeout: gpu.WithGrace(op.Timeout, grace)}
 		if i > 0 {
 			s.stream, s.err = e.fork(i-1, op.Stream)
 		}

@@ -1,6 +1,7 @@
 package nvshmem_test
 
 import (
+	"math"
 	"testing"
 	"time"
 
@@ -29,6 +30,16 @@ func TestALongCollectiveDoesNotFillTheDriversQueue(t *testing.T) {
 		release()
 		require.NoError(t, finish(e))
 		require.Greater(t, gpusim.Calls("cuLaunchKernel")-before, 1200)
+		require.Equal(t, want, r.values(op.Out))
+	})
+}
+
+func TestTheLongestTimeoutDoesNotOverflow(t *testing.T) {
+	job{size: 2}.run(t, func(r *rank) {
+		g := r.connected("all")
+		op, want := g.sum(100)
+		op.Launch = &backends.Launch{Stream: backends.Stream(r.stream), Timeout: math.MaxInt64}
+		g.do(op)
 		require.Equal(t, want, r.values(op.Out))
 	})
 }

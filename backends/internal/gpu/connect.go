@@ -37,7 +37,7 @@ func (c *communicator) slot(l *link, index int, timeout time.Duration, build bui
 		return s
 	}
 	if l.key != allRanks {
-		timeout += time.Second // a message's own timeout has better words
+		timeout = WithGrace(timeout, time.Second) // a message's own timeout has better words
 	}
 	c.connecting.Go(func() {
 		ctx, stop := c.whileWell(context.Background(), timeout)

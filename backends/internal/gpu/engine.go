@@ -6,6 +6,7 @@ package gpu
 
 import (
 	"context"
+	"math"
 	"time"
 
 	"lccl/backends"
@@ -205,6 +206,11 @@ type Op struct {
 	// Stop is set by Enqueue to the stop flag of its kernels, if they have one. A kernel that finds it
 	// set ends at once, so the operation's latch has to hold the stream instead.
 	Stop cuda.Pointer
+}
+
+// WithGrace returns a timeout that is longer by grace, or as long as can be.
+func WithGrace(timeout, grace time.Duration) time.Duration {
+	return min(timeout, math.MaxInt64-grace) + grace
 }
 
 // A Message is a send or a receive. Those between two ranks match in order. Its Peer

@@ -24,7 +24,7 @@ func (a access) enqueue() error {
 	case backends.Fence, backends.Quiet:
 		return nil // the stream's order does both
 	case backends.WaitSignal:
-		return a.await(a.window.signal(a.window.owner.setup.Rank, a.Access.Signal), a.Access.Value, withGrace(a.Timeout), byTimeout)
+		return a.await(a.window.signal(a.window.owner.setup.Rank, a.Access.Signal), a.Access.Value, gpu.WithGrace(a.Timeout, grace), byTimeout)
 	default:
 	}
 	if ws := a.window.owner; a.Access.Update == backends.Add && ws.overPCIe[a.Peer] {

@@ -2,7 +2,6 @@ package devwindow
 
 import (
 	"context"
-	"math"
 	"sync"
 	"time"
 
@@ -115,5 +114,3 @@ func (ws *Windows) Close(ctx context.Context) {
 		housekeeping.Dispose(ctx, ws.setup.Device, func() { _ = ws.stop.Free() }) // it fails only once the context has
 	}
 }
-
-func withGrace(timeout time.Duration) time.Duration { return min(timeout, math.MaxInt64-grace) + grace }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -42,7 +41,7 @@ func (e *Engine) String() string {
 func (e *Engine) Enqueue(op *gpu.Op) error {
 	c := e.argument
 	op.Stop = e.stop.Stop()
-	timeout := min(op.Timeout, math.MaxInt64-e.grace) + e.grace
+	timeout := gpu.WithGrace(op.Timeout, e.grace)
 	*c = ptx.Collective{Stop: e.stop.Stop(), Release: e.stop.Release(), Timeout: timeout, Captured: op.Captured}
 	for r := range e.layout.ranks {
 		c.Staging[r] = e.staging.At(r)

@@ -3,7 +3,6 @@ package relay
 import (
 	"context"
 	"fmt"
-	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -70,7 +69,7 @@ func (e *engine) String() string {
 
 // onDevice returns how long the device waits in an operation, which is longer than the proxy does.
 func (e *engine) onDevice(timeout time.Duration) time.Duration {
-	return min(timeout, math.MaxInt64-2*e.grace) + 2*e.grace
+	return gpu.WithGrace(timeout, 2*e.grace)
 }
 
 // serve is the proxy. After a failure it leaves its jobs in place, so that no other starts.
