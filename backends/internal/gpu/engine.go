@@ -194,10 +194,10 @@ type Op struct {
 	Borrow func(size int) (cuda.Pointer, error)
 
 	// In and Out are aligned to their elements, and are disjoint or in place, as in
-	// [backends.Op]. A Gather, Scatter or AllToAll has only parts.
+	// [backends.Op]. For a Gather, Scatter or AllToAll, an engine reads only the parts.
 	In, Out Span
 	// InParts and OutParts have each rank's part, for a side that has parts.
-	// A Gather or a Scatter has both, as an AllToAll does most of whose parts are empty.
+	// A Gather or a Scatter has both: it is an AllToAll in which most parts are empty.
 	InParts, OutParts []Span
 
 	Messages []Message
