@@ -154,3 +154,80 @@ lccl_status lccl_work_get_rows(lccl_work work, size_t num_rows, int64_t *rows, v
 }
 
 lccl_status lccl_work_release(lccl_work work) { ENTER_GO(lcclgo_work_release(work)); }
+
+lccl_status lccl_group_connect_device(lccl_group group, const lccl_launch *launch) {
+  ENTER_GO(lcclgo_group_connect_device(group, launch));
+}
+
+lccl_status lccl_group_describe_device(lccl_group group, int device, char **text) {
+  ENTER_GO(lcclgo_group_describe_device(group, device, text));
+}
+
+lccl_status lccl_window_create(lccl_group group, const lccl_window_options *options,
+                               lccl_window *window) {
+  ENTER_GO(lcclgo_window_create(group, options, window));
+}
+
+lccl_status lccl_window_get_memory(lccl_window window, int rank, void **data) {
+  ENTER_GO(lcclgo_window_get_memory(window, rank, (uintptr_t *)data));
+}
+
+lccl_status lccl_window_free(lccl_window window, int (*interrupted)(void *), void *context) {
+  ENTER_GO(lcclgo_window_free(window, interrupted, &context));
+}
+
+lccl_status lccl_window_release(lccl_window window) { ENTER_GO(lcclgo_window_release(window)); }
+
+lccl_status lccl_start_or_finish(lccl_group group, const lccl_request *request, lccl_work *work,
+                                 lccl_work_info *info) {
+  ENTER_GO(lcclgo_start_or_finish(group, request, work, info));
+}
+
+lccl_status lccl_work_forward(lccl_work work, lccl_work_callback callback, void *context) {
+  ENTER_GO(lcclgo_work_forward(work, callback, (uintptr_t)context));
+}
+
+lccl_status lccl_place_reserve(lccl_group group, const lccl_work *works, size_t num_works,
+                               lccl_place *place) {
+  ENTER_GO(lcclgo_place_reserve(group, OR_NULL(works, num_works), num_works, place));
+}
+
+lccl_status lccl_place_enter(lccl_place place) { ENTER_GO(lcclgo_place_enter(place)); }
+
+lccl_status lccl_place_leave(lccl_place place) { ENTER_GO(lcclgo_place_leave(place)); }
+
+lccl_status lccl_work_pause(lccl_work work, lccl_pause *pause) {
+  ENTER_GO(lcclgo_work_pause(work, pause));
+}
+
+lccl_status lccl_pause_end(lccl_pause pause) { ENTER_GO(lcclgo_pause_end(pause)); }
+
+lccl_status lccl_reconfigure_handle(int global_rank, char *handle) {
+  ENTER_GO(lcclgo_reconfigure_handle(global_rank, handle));
+}
+
+lccl_status lccl_reconfigure_members(const char *own, const char *const *handles,
+                                     size_t num_handles, int *rank, int *global_ranks) {
+  ENTER_GO(lcclgo_reconfigure_members(own, OR_NULL(handles, num_handles), num_handles, rank,
+                                      OR_NULL(global_ranks, num_handles)));
+}
+
+lccl_status lccl_trace_dump(const char *directory) { ENTER_GO(lcclgo_trace_dump(directory)); }
+
+lccl_status lccl_trace_explain(const char *directory, char **text) {
+  ENTER_GO(lcclgo_trace_explain(directory, text));
+}
+
+lccl_status lccl_trace_export(const char *directory, const char *path) {
+  ENTER_GO(lcclgo_trace_export(directory, path));
+}
+
+lccl_status lccl_stats(char **json) { ENTER_GO(lcclgo_stats(json)); }
+
+lccl_status lccl_survey(int pid, const char *format, const char *directory, char **report) {
+  ENTER_GO(lcclgo_survey(pid, format, directory, report));
+}
+
+lccl_status lccl_describe(char **json) { ENTER_GO(lcclgo_describe(json)); }
+
+lccl_status lccl_describe_launch(char **json) { ENTER_GO(lcclgo_describe_launch(json)); }

@@ -1,11 +1,9 @@
 /* Being a guest in someone else's process: its forks. */
 #define _GNU_SOURCE
-#include <pthread.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
-#include "_cgo_export.h"
-#include "float_mode.h"
+#include "bridge.h"
 
 /* The kernel's default for fs.nr_open. Pages of the set are touched only when used. */
 enum { MAX_DESCRIPTORS = 1 << 20 };
