@@ -12,16 +12,7 @@ import (
 
 //export lcclgo_describe
 func lcclgo_describe(out **C.char) C.lccl_status {
-	return export(func() error {
-		if out == nil {
-			return null("json")
-		}
-		description, err := lccl.Describe(environment())
-		if err == nil {
-			*out = C.CString(string(description))
-		}
-		return err
-	})
+	return exportText(out, "json", func() ([]byte, error) { return lccl.Describe(environment()) })
 }
 
 // environment returns the process's as it is now, like getenv.

@@ -44,11 +44,7 @@ func launchOptions(launch *C.lccl_launch) (o processgroup.LaunchOptions) {
 		o.Failing = func(err error) {
 			message := C.CString(messageOf(err))
 			defer C.free(unsafe.Pointer(message))
-			var replayed C.int
-			if errors.Is(err, backends.ErrInReplay) {
-				replayed = 1
-			}
-			C.bridge_failing(failing, context, message, replayed)
+			C.bridge_failing(failing, context, message, cBool(errors.Is(err, backends.ErrInReplay)))
 		}
 	}
 	return o

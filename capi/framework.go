@@ -12,7 +12,7 @@ import (
 
 //export lcclgo_work_forward
 func lcclgo_work_forward(handle C.lccl_work, callback C.lccl_work_callback, context C.uintptr_t) C.lccl_status {
-	return withWork(handle, func(w *queue.Task) error {
+	return withHandle(works.get, handle, func(w *queue.Task) error {
 		if callback == nil {
 			return null("callback")
 		}
@@ -55,11 +55,7 @@ func lcclgo_place_reserve(handle C.lccl_group, after *C.const_work, n C.size_t, 
 
 //export lcclgo_place_enter
 func lcclgo_place_enter(handle C.lccl_place) C.lccl_status {
-	return export(func() error {
-		place, err := places.get(uint64(handle))
-		if err != nil {
-			return err
-		}
+	return withHandle(places.get, handle, func(place *reservation) error {
 		if place.entered.Swap(true) {
 			return invalidf("the place has been entered already")
 		}
@@ -70,23 +66,19 @@ func lcclgo_place_enter(handle C.lccl_place) C.lccl_status {
 
 //export lcclgo_place_leave
 func lcclgo_place_leave(handle C.lccl_place) C.lccl_status {
-	return export(func() error {
-		place, err := places.get(uint64(handle))
-		if err != nil {
-			return err
-		}
+	return withHandle(places.get, handle, func(place *reservation) error {
 		if !place.IsCurrent() {
 			return invalidf("the place is not the last that this thread has entered")
 		}
 		place.Leave()
-		_, err = places.remove(uint64(handle))
+		_, err := places.remove(uint64(handle))
 		return err
 	})
 }
 
 //export lcclgo_work_pause
 func lcclgo_work_pause(handle C.lccl_work, out *C.lccl_pause) C.lccl_status {
-	return withWork(handle, func(w *queue.Task) error {
+	return withHandle(works.get, handle, func(w *queue.Task) error {
 		if out == nil {
 			return null("pause")
 		}
@@ -101,11 +93,8 @@ func lcclgo_work_pause(handle C.lccl_work, out *C.lccl_pause) C.lccl_status {
 
 //export lcclgo_pause_end
 func lcclgo_pause_end(handle C.lccl_pause) C.lccl_status {
-	return export(func() error {
-		resume, err := pauses.remove(uint64(handle))
-		if err == nil {
-			resume()
-		}
-		return err
+	return withHandle(pauses.remove, handle, func(resume func()) error {
+		resume()
+		return nil
 	})
 }

@@ -11,24 +11,15 @@ import (
 
 //export lcclgo_describe_launch
 func lcclgo_describe_launch(out **C.char) C.lccl_status {
-	return export(func() error {
-		if out == nil {
-			return null("json")
-		}
+	return exportText(out, "json", func() ([]byte, error) {
 		process, err := launcher.Read(getenv)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		m, err := process.Meeting()
 		if err != nil {
-			return err
+			return nil, err
 		}
-		text, err := json.Marshal(map[string]any{
-			"rank": process.Rank, "size": process.Size, "host": m.Host, "port": m.Port, "job": m.Job,
-		})
-		if err == nil {
-			*out = C.CString(string(text))
-		}
-		return err
+		return json.Marshal(map[string]any{"rank": process.Rank, "size": process.Size, "host": m.Host, "port": m.Port, "job": m.Job})
 	})
 }

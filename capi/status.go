@@ -74,6 +74,32 @@ func export(body func() error) (status C.lccl_status) {
 	return C.LCCL_OK
 }
 
+// withHandle is export for a function of a handle. Find is the get of the handle's table or, to end the handle, its remove.
+func withHandle[H ~uint64, T any](find func(uint64) (T, error), handle H, body func(T) error) C.lccl_status {
+	return export(func() error {
+		value, err := find(uint64(handle))
+		if err != nil {
+			return err
+		}
+		return body(value)
+	})
+}
+
+// exportText is export for a function whose result is a string, which the caller frees. Errors call out by name.
+func exportText[T string | []byte](out **C.char, name string, body func() (T, error)) C.lccl_status {
+	return export(func() error {
+		if out == nil {
+			return null(name)
+		}
+		*out = nil
+		text, err := body()
+		if err == nil {
+			*out = C.CString(string(text))
+		}
+		return err
+	})
+}
+
 func rescue(status *C.lccl_status) {
 	if p := recover(); p != nil {
 		*status = fail(bug.Error(p))

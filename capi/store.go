@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"lccl/backends"
@@ -113,11 +114,7 @@ func (v meetingView) explainTimeout(err error) error {
 
 //export lcclgo_store_close
 func lcclgo_store_close(handle C.lccl_store) C.lccl_status {
-	return export(func() error {
-		client, err := stores.remove(uint64(handle))
-		if err != nil {
-			return err
-		}
+	return withHandle(stores.remove, handle, func(client store.Client) error {
 		return withTimeout(C.LCCL_FOREVER, func(context.Context) error { return client.Close() })
 	})
 }
@@ -127,15 +124,9 @@ func withKeys(
 	handle C.lccl_store, first **C.char, n C.size_t, timeout C.int64_t, outputs []unsafe.Pointer,
 	call func(ctx context.Context, s store.Store, keys []string) error,
 ) C.lccl_status {
-	return export(func() error {
-		s, err := stores.get(uint64(handle))
-		if err != nil {
-			return err
-		}
-		for _, output := range outputs {
-			if output == nil {
-				return null("a pointer for the result")
-			}
+	return withHandle(stores.get, handle, func(s store.Client) error {
+		if slices.Contains(outputs, nil) {
+			return null("a pointer for the result")
 		}
 		keys, err := texts(first, n, "keys", "a key")
 		if err != nil {

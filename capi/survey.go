@@ -12,14 +12,7 @@ import (
 
 //export lcclgo_stats
 func lcclgo_stats(out **C.char) C.lccl_status {
-	return export(func() error {
-		if out == nil {
-			return null("json")
-		}
-		encoded, _ := json.Marshal(processgroup.Stats()) // numbers and strings cannot fail
-		*out = C.CString(string(encoded))
-		return nil
-	})
+	return exportText(out, "json", func() ([]byte, error) { return json.Marshal(processgroup.Stats()) })
 }
 
 var reportFormats = map[string]func(*status.Report) string{
@@ -28,22 +21,18 @@ var reportFormats = map[string]func(*status.Report) string{
 
 //export lcclgo_survey
 func lcclgo_survey(pid C.int, format, directory *C.const_char, out **C.char) C.lccl_status {
-	return export(func() error {
-		if out == nil {
-			return null("report")
-		}
-		*out = nil
+	return exportText(out, "report", func() (string, error) {
 		write := reportFormats[C.GoString(format)]
 		if write == nil {
-			return invalidf("the format is %q: it must be text, json or prometheus", C.GoString(format))
+			return "", invalidf("the format is %q: it must be text, json or prometheus", C.GoString(format))
 		}
 		report, err := status.Survey(int(pid), directory != nil)
 		if err == nil && directory != nil {
 			err = report.Save(C.GoString(directory))
 		}
-		if err == nil {
-			*out = C.CString(write(report))
+		if err != nil {
+			return "", err
 		}
-		return err
+		return write(report), nil
 	})
 }

@@ -27,19 +27,12 @@ func lcclgo_trace_dump(directory *C.const_char) C.lccl_status {
 
 //export lcclgo_trace_explain
 func lcclgo_trace_explain(directory *C.const_char, out **C.char) C.lccl_status {
-	return export(func() error {
-		if out == nil {
-			return null("text")
-		}
-		*out = nil
+	return exportText(out, "text", func() (string, error) {
 		if directory == nil {
-			return null("directory")
+			return "", null("directory")
 		}
 		text, err := trace.Explain(C.GoString(directory))
-		if err == nil {
-			*out = C.CString(text)
-		}
-		return classified(err)
+		return text, classified(err)
 	})
 }
 

@@ -66,19 +66,9 @@ func windowOptionsFrom(c *C.lccl_window_options) (o processgroup.WindowOptions, 
 	return o, err
 }
 
-func withWindow(handle C.lccl_window, body func(*processgroup.Window) error) C.lccl_status {
-	return export(func() error {
-		w, err := windows.get(uint64(handle))
-		if err != nil {
-			return err
-		}
-		return body(w)
-	})
-}
-
 //export lcclgo_window_get_memory
 func lcclgo_window_get_memory(handle C.lccl_window, rank C.int, data *C.uintptr_t) C.lccl_status {
-	return withWindow(handle, func(w *processgroup.Window) error {
+	return withHandle(windows.get, handle, func(w *processgroup.Window) error {
 		if data == nil {
 			return null("data")
 		}
@@ -97,16 +87,13 @@ func lcclgo_window_get_memory(handle C.lccl_window, rank C.int, data *C.uintptr_
 
 //export lcclgo_window_free
 func lcclgo_window_free(handle C.lccl_window, interrupted C.interrupted_callback, argument *unsafe.Pointer) C.lccl_status {
-	return withWindow(handle, func(w *processgroup.Window) error { return interrupter{interrupted, argument}.run(w.Free) })
+	return withHandle(windows.get, handle, func(w *processgroup.Window) error { return interrupter{interrupted, argument}.run(w.Free) })
 }
 
 //export lcclgo_window_release
 func lcclgo_window_release(handle C.lccl_window) C.lccl_status {
-	return export(func() error {
-		w, err := windows.remove(uint64(handle))
-		if err == nil {
-			w.Release()
-		}
-		return err
+	return withHandle(windows.remove, handle, func(w *processgroup.Window) error {
+		w.Release()
+		return nil
 	})
 }

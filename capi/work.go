@@ -12,19 +12,9 @@ import (
 	"lccl/processgroup"
 )
 
-func withWork(handle C.lccl_work, body func(*queue.Task) error) C.lccl_status {
-	return export(func() error {
-		w, err := works.get(uint64(handle))
-		if err != nil {
-			return err
-		}
-		return body(w)
-	})
-}
-
 //export lcclgo_work_wait
 func lcclgo_work_wait(handle C.lccl_work, timeout C.int64_t) C.lccl_status {
-	return withWork(handle, func(w *queue.Task) error {
+	return withHandle(works.get, handle, func(w *queue.Task) error {
 		limit, err := waitLimit(timeout)
 		if err != nil {
 			return err
@@ -37,7 +27,7 @@ func lcclgo_work_wait(handle C.lccl_work, timeout C.int64_t) C.lccl_status {
 //
 //export lcclgo_work_on_done
 func lcclgo_work_on_done(handle C.lccl_work, callback C.lccl_work_callback, context C.uintptr_t) C.lccl_status {
-	return withWork(handle, func(w *queue.Task) error {
+	return withHandle(works.get, handle, func(w *queue.Task) error {
 		if callback == nil {
 			return null("callback")
 		}
@@ -58,7 +48,7 @@ func callBack(callback C.lccl_work_callback, context C.uintptr_t, err error) {
 
 //export lcclgo_work_get_info
 func lcclgo_work_get_info(handle C.lccl_work, info *C.lccl_work_info) C.lccl_status {
-	return withWork(handle, func(w *queue.Task) error {
+	return withHandle(works.get, handle, func(w *queue.Task) error {
 		if err := checkStruct(info, "lccl_work_info"); err != nil {
 			return err
 		}
@@ -88,7 +78,7 @@ func nanoseconds(e *queue.Event) C.int64_t {
 
 //export lcclgo_work_get_rows
 func lcclgo_work_get_rows(handle C.lccl_work, n C.size_t, rows *C.int64_t, values unsafe.Pointer) C.lccl_status {
-	return withWork(handle, func(w *queue.Task) error {
+	return withHandle(works.get, handle, func(w *queue.Task) error {
 		result, err := (*processgroup.Work)(w).Result()
 		switch {
 		case err != nil:
@@ -106,10 +96,7 @@ func lcclgo_work_get_rows(handle C.lccl_work, n C.size_t, rows *C.int64_t, value
 
 //export lcclgo_work_release
 func lcclgo_work_release(handle C.lccl_work) C.lccl_status {
-	return export(func() error {
-		_, err := works.remove(uint64(handle))
-		return err
-	})
+	return withHandle(works.remove, handle, func(*queue.Task) error { return nil })
 }
 
 // await completes a synchronous call, which has a task only if it has not ended.
