@@ -3,8 +3,10 @@ package store
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -55,22 +57,15 @@ type tcpClient struct {
 	running sync.WaitGroup
 
 	// Only send writes to conn, so a caller that gives up cannot leave half a frame.
-	requests  chan []byte
-	mayCancel chan struct{}
+	requests chan []byte
 
 	mu      sync.Mutex
 	lastID  uint64
 	pending map[uint64]chan reply
-	cancels []byte // frames for send, queued here because their callers cannot wait
 }
 
 func newTCPClient(conn *socket) *tcpClient {
-	c := &tcpClient{
-		conn:      conn,
-		requests:  make(chan []byte),
-		mayCancel: make(chan struct{}, 1),
-		pending:   map[uint64]chan reply{},
-	}
+	c := &tcpClient{conn: conn, requests: make(chan []byte), pending: map[uint64]chan reply{}}
 	c.alive, c.fail = context.WithCancelCause(context.Background())
 	for _, loop := range []func() error{c.send, c.receive} {
 		c.running.Go(func() {
@@ -104,19 +99,16 @@ func (c *tcpClient) do(ctx context.Context, r request) (entry, error) {
 	c.mu.Unlock()
 	defer c.take(id)
 
-	select {
-	case c.requests <- encodeRequest(id, r):
-	case <-ctx.Done():
-		return entry{}, ctx.Err()
-	case <-c.alive.Done():
-		return entry{}, context.Cause(c.alive)
+	if err := c.submit(ctx, id, r); err != nil {
+		return entry{}, err
 	}
 	select {
 	case got := <-replies:
 		return got.entry, got.err
 	case <-ctx.Done():
 		if r.op.blocks() {
-			c.cancel(id)
+			// The caller cannot wait for send. If the connection fails first, the server's wait ends with it.
+			c.running.Go(func() { _ = c.submit(context.Background(), id, request{op: opCancel}) })
 		}
 		return entry{}, ctx.Err()
 	case <-c.alive.Done():
@@ -137,30 +129,29 @@ func (c *tcpClient) take(id uint64) chan reply {
 	return replies
 }
 
-func (c *tcpClient) cancel(id uint64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.cancels = append(c.cancels, encodeRequest(id, request{op: opCancel})...)
+// submit hands a request to send.
+func (c *tcpClient) submit(ctx context.Context, id uint64, r request) error {
 	select {
-	case c.mayCancel <- struct{}{}:
-	default:
+	case c.requests <- encodeRequest(id, r):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-c.alive.Done():
+		return context.Cause(c.alive)
 	}
 }
 
 func (c *tcpClient) send() error {
 	for {
-		var frames []byte
 		select {
-		case frames = <-c.requests:
-		case <-c.mayCancel:
-			c.mu.Lock()
-			frames, c.cancels = c.cancels, nil
-			c.mu.Unlock()
+		case frame := <-c.requests:
+			// After EPIPE, receive sees the connection end. That error may only mean that close has
+			// overtaken a cancellation, and then close must still wait for the server.
+			if _, err := c.conn.Write(frame); err != nil && !errors.Is(err, syscall.EPIPE) {
+				return err
+			}
 		case <-c.alive.Done():
 			return context.Cause(c.alive)
-		}
-		if _, err := c.conn.Write(frames); err != nil {
-			return err
 		}
 	}
 }

@@ -169,6 +169,29 @@ func TestTCPStoresFollowEachOtherOnOnePort(t *testing.T) {
 	}
 }
 
+// Close ends the blocked calls, whose cancellations may be written after it has shut the connection's sending side.
+func TestTCPCloseWaitsForTheServerThoughCallsWereBlocked(t *testing.T) {
+	const calls, delay = 20, 50 * time.Millisecond
+	arrived := make(chan struct{}, calls)
+	s := mustOpen(t, "tcp://"+serveLoopback(t, func(conn net.Conn) {
+		_, _ = conn.Write(encodeHello(0))
+		for _, err := readHello(conn); err == nil; {
+			var r request
+			if _, r, err = readRequest(conn); r.op == opWait {
+				arrived <- struct{}{}
+			}
+		}
+		time.Sleep(delay)
+	}), 1)
+	for range calls {
+		background(func() error { return s.Wait(t.Context(), "never") })
+		<-arrived
+	}
+	start := time.Now()
+	require.NoError(t, s.Close())
+	assert.GreaterOrEqual(t, time.Since(start), delay)
+}
+
 func TestTCPRankMayComeBack(t *testing.T) {
 	_, rank0, url := startServer(t, serverTimes{stall: patience, rejoin: 10 * time.Millisecond})
 	mustSet(t, rank0, "key", "value")
