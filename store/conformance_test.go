@@ -51,9 +51,11 @@ func TestRedisConforms(t *testing.T) {
 	})
 }
 
-func TestTorchrunsStoreConforms(t *testing.T) {
-	address, _ := store.StartTorchStore(t)
+// One server is enough for all the subtests, and starting one takes seconds.
+func TestTorchrunsStore(t *testing.T) {
+	address, kill := store.StartTorchStore(t)
 	storetest.Run(t, func(t *testing.T) func() store.Store {
 		return func() store.Store { return store.MustOpenFromEnv(t, store.TorchrunEnv(address, t.Name()), 0) }
 	}, storetest.MaxValueSize(8<<20))
+	t.Run("FromStartToEnd", func(t *testing.T) { store.UseTorchStoreToItsEnd(t, address, kill) })
 }

@@ -65,8 +65,8 @@ func torchrunEnv(address, runID string) map[string]string {
 	}
 }
 
-func TestTorchrunsStoreFromStartToEnd(t *testing.T) {
-	address, kill := startTorchStore(t)
+// useTorchStoreToItsEnd kills the store that startTorchStore has started.
+func useTorchStoreToItsEnd(t *testing.T, address string, kill func()) {
 	s := mustOpenFromEnv(t, torchrunEnv(address, "run"), 0)
 	requireValue(t, s, "from torch", "\x00hello")
 

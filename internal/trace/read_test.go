@@ -186,10 +186,11 @@ func checkOutputs(t *testing.T, files []byte) {
 		}
 		return r
 	}
-	if load().records == nil {
+	r := load()
+	if r.records == nil {
 		return
 	}
-	require.False(t, strings.ContainsFunc(load().explain(), func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }))
+	require.False(t, strings.ContainsFunc(r.explain(), func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }))
 	var timeline bytes.Buffer
 	require.NoError(t, load().export(&timeline))
 	require.True(t, json.Valid(timeline.Bytes()))
