@@ -2,14 +2,11 @@ package store
 
 import (
 	"crypto/x509"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"strings"
-
-	"lccl/internal/descriptors"
 )
 
 // Where Linux distributions keep the certificates of the CAs that they trust.
@@ -53,18 +50,11 @@ func trustedCertificates(getenv func(string) string) (*x509.CertPool, error) {
 }
 
 func addCertificates(roots *x509.CertPool, path string) error {
-	file, err := os.Open(path)
-	if err != nil {
+	return withFile(path, os.O_RDONLY, func(file *os.File) error {
+		pem, err := io.ReadAll(io.LimitReader(file, MaxValueSize))
+		if err == nil && !roots.AppendCertsFromPEM(pem) {
+			return fmt.Errorf("%q holds no PEM certificate", path)
+		}
 		return err
-	}
-	descriptors.OpenedConn(file)
-	pem, err := io.ReadAll(io.LimitReader(file, MaxValueSize))
-	descriptors.ClosingConn(file)
-	if err := errors.Join(err, file.Close()); err != nil {
-		return err
-	}
-	if !roots.AppendCertsFromPEM(pem) {
-		return fmt.Errorf("%q holds no PEM certificate", path)
-	}
-	return nil
+	})
 }

@@ -20,7 +20,7 @@ func (path fileLocation) name() string { return fmt.Sprintf("file store %q", str
 
 func (path fileLocation) open(ctx context.Context) (driver, error) {
 	d := &fileDriver{path: string(path)}
-	err := d.withFile(os.O_CREATE, func(file *os.File) error {
+	err := withFile(d.path, os.O_RDWR|os.O_CREATE, func(file *os.File) error {
 		return d.locked(ctx, file, func() error {
 			if err := initialize(file); err != nil {
 				return err
@@ -58,7 +58,7 @@ func (d *fileDriver) close() error { return nil }
 // do polls for missing keys: inotify does not see writes from other hosts.
 func (d *fileDriver) do(ctx context.Context, r request) (answer entry, err error) {
 	err = poll.Until(ctx, func() (bool, error) {
-		err := d.withFile(0, func(file *os.File) (err error) {
+		err := withFile(d.path, os.O_RDWR, func(file *os.File) (err error) {
 			answer, err = d.attempt(ctx, file, r)
 			return err
 		})
@@ -97,8 +97,9 @@ func (d *fileDriver) cached(file *os.File, key string) (e entry, current bool) {
 	return d.log.records[key].entry, err == nil && h == d.log.header
 }
 
-func (d *fileDriver) withFile(flag int, use func(*os.File) error) error {
-	file, err := os.OpenFile(d.path, os.O_RDWR|flag, 0o600)
+// withFile lends use the file at path, which is reported to the host while it is open.
+func withFile(path string, flag int, use func(*os.File) error) error {
+	file, err := os.OpenFile(path, flag, 0o600)
 	if err != nil {
 		return err
 	}

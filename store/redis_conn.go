@@ -198,8 +198,7 @@ func (l *redisLocation) withoutPassword(err error) error {
 
 // isTransient reports whether a command that failed with err may succeed on a new connection.
 func isTransient(err error) bool {
-	var failure *net.OpError
-	if errors.As(err, &failure) && failure.Op == "remote error" { // a TLS alert
+	if failure, ok := errors.AsType[*net.OpError](err); ok && failure.Op == "remote error" { // a TLS alert
 		return false
 	}
 	// When a connection fails during the login, go-redis takes the OpError off the cause.

@@ -52,17 +52,15 @@ func host(ctx context.Context, address string) (*tcpServer, error) {
 	address = listenAddress(address)
 	hosted.Lock()
 	defer hosted.Unlock()
-	s := hosted.servers[address]
-	if s == nil {
-		var err error
-		if s, err = listen(ctx, address, defaultServerTimes); err != nil {
-			return nil, err
-		}
-		hosted.servers[address] = s
-	} else {
+	if s := hosted.servers[address]; s != nil {
 		s.reopen()
+		return s, nil
 	}
-	return s, nil
+	s, err := listen(ctx, address, defaultServerTimes)
+	if err == nil {
+		hosted.servers[address] = s
+	}
+	return s, err
 }
 
 // listenAddress keeps a store that is named by a loopback address on this host.
