@@ -134,35 +134,23 @@ func (a *acquisition) serve() {
 			p.outcome <- outcomes[i]
 		}
 	}()
-	ctx, stop := a.sharedContext()
-	defer stop()
-	locks, err = a.obtain(ctx)
-}
-
-// sharedContext returns a context that ends with any participant's.
-func (a *acquisition) sharedContext() (_ context.Context, stop func()) {
+	// The work ends with any participant's context.
 	ctx, cancel := context.WithCancel(a.lead.ctx)
-	var stops []func()
+	defer cancel()
 	for _, p := range a.all {
 		// A deadline has to stay one, for the backend to name who is missing.
 		if deadline, ok := p.ctx.Deadline(); ok {
 			var release context.CancelFunc
 			ctx, release = context.WithDeadline(ctx, deadline)
-			stops = append(stops, release)
+			defer release()
 		}
-		detach := context.AfterFunc(p.ctx, func() {
+		defer context.AfterFunc(p.ctx, func() {
 			if errors.Is(p.ctx.Err(), context.Canceled) {
 				cancel()
 			}
-		})
-		stops = append(stops, func() { detach() })
+		})()
 	}
-	return ctx, func() {
-		cancel()
-		for _, stop := range stops {
-			stop()
-		}
-	}
+	locks, err = a.obtain(ctx)
 }
 
 // explain returns the first cause of err, which may be only the echo of a cancellation.

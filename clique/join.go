@@ -121,11 +121,10 @@ func (g *registry) gather(ctx context.Context, id meetingKey, local []int, rank 
 // interrupted, and nil if ctx is alive or has merely run out of time.
 func ownCause(ctx context.Context) error {
 	err, cause := ctx.Err(), context.Cause(ctx)
-	var i interruption
-	switch {
+	switch i, interrupted := errors.AsType[interruption](cause); {
 	case !errors.Is(err, context.Canceled):
 		return nil
-	case errors.As(cause, &i):
+	case interrupted:
 		return i.error
 	case errors.Is(cause, err):
 		return cause
@@ -136,8 +135,7 @@ func ownCause(ctx context.Context) error {
 
 // gaveUp returns what the other local ranks are told when rank has an [ownCause].
 func gaveUp(ctx context.Context, rank int) error {
-	var i interruption
-	if errors.As(context.Cause(ctx), &i) {
+	if i, interrupted := errors.AsType[interruption](context.Cause(ctx)); interrupted {
 		return i.error
 	}
 	return backends.Faultf(backends.ErrAborted, []int{rank}, "rank %d gave up: %v", rank, context.Cause(ctx))
