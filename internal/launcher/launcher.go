@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"lccl/backends"
+	"lccl/internal/setting"
 )
 
 // A job that is given no port takes one of these, which are below those that Linux hands out itself.
@@ -136,12 +137,7 @@ func (p Process) job(oneHost bool) string {
 	return strings.Trim(strings.Join(words, "."), ".")
 }
 
-func (p Process) get(name string) string {
-	if name == "" {
-		return ""
-	}
-	return strings.TrimSpace(p.getenv(name))
-}
+func (p Process) get(name string) string { return setting.Text(p.getenv, name) }
 
 // firstSet returns the first of names that is set, or else the last.
 func (p Process) firstSet(names []string) (name string) {

@@ -7,7 +7,7 @@ import (
 
 // disagreement returns a finding for the first open collective on which the ranks' records differ.
 func (g *group) disagreement() (finding, bool) {
-	for _, seq := range g.numbers((*Operation).isOpen) {
+	for _, seq := range g.openNumbers() {
 		all := sides(g.calls(seq), call.terms)
 		if len(all) < 2 {
 			continue

@@ -49,12 +49,12 @@ func (g *group) calls(seq uint64) (calls []call) {
 	return calls
 }
 
-// numbers returns, ascending, the numbers of the collectives that match on some rank.
-func (g *group) numbers(matches func(*Operation) bool) []uint64 {
+// openNumbers returns, ascending, the numbers of the collectives that are open on some rank.
+func (g *group) openNumbers() []uint64 {
 	found := map[uint64]bool{}
 	for _, r := range g.records {
 		for _, o := range r.collectives {
-			if matches(o) {
+			if o.isOpen() {
 				found[o.Seq] = true
 			}
 		}

@@ -41,17 +41,12 @@ func (s *stall) matters() bool {
 // findStalls returns the stalls of all the groups, linked.
 func findStalls(groups []*group) (stalls []*stall) {
 	for _, g := range groups {
-		if s := g.collectiveStall(); s != nil {
-			stalls = append(stalls, s)
-		}
+		stalls = append(stalls, g.collectiveStall())
 		for _, r := range g.records {
-			for _, s := range []*stall{r.messageStall(), r.unpairedStall()} {
-				if s != nil {
-					stalls = append(stalls, s)
-				}
-			}
+			stalls = append(stalls, r.messageStall(), r.unpairedStall())
 		}
 	}
+	stalls = slices.DeleteFunc(stalls, func(s *stall) bool { return s == nil })
 	waits := map[*process][]link{}
 	for _, s := range stalls {
 		for _, c := range s.waiters {
@@ -84,7 +79,7 @@ func (c call) blocks() bool {
 
 // collectiveStall returns the first collective that waited for a known rank, or else the first that is open.
 func (g *group) collectiveStall() (first *stall) {
-	for _, seq := range g.numbers((*Operation).isOpen) {
+	for _, seq := range g.openNumbers() {
 		s := &stall{group: g, waiters: slices.DeleteFunc(g.calls(seq), func(c call) bool { return !c.waited() })}
 		if len(s.waiters) == 0 {
 			continue
@@ -211,7 +206,7 @@ func (s *stall) finding() finding {
 	if wait.isMessage() && len(s.awaited) > 0 {
 		f.details = append(f.details, wait.nearMiss()...)
 	}
-	f.details = append(f.details, s.whereabouts(s.awaited)...)
+	f.details = append(f.details, s.whereabouts()...)
 	return f
 }
 
@@ -308,10 +303,10 @@ func (s *stall) waitOf(rank int) *link {
 	return nil
 }
 
-// whereabouts says what the ranks were doing instead. Those that were not waiting themselves are first.
-func (s *stall) whereabouts(ranks []int) []string {
+// whereabouts says what the awaited ranks were doing instead. Those that were not waiting themselves are first.
+func (s *stall) whereabouts() []string {
 	var idle, waiting []int
-	for _, rank := range ranks {
+	for _, rank := range s.awaited {
 		if s.waitOf(rank) == nil {
 			idle = append(idle, rank)
 		} else {
