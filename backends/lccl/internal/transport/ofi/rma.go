@@ -125,12 +125,8 @@ func (n *Node) Copy(ctx context.Context, toPeer bool, peer int, address, key uin
 }
 
 func (n *Node) postChunk(toPeer bool, peer int, start libfabric.Place, b *buffer) bool {
-	post := n.provider.Read
-	if toPeer {
-		post = n.provider.Write
-	}
 	start.Address += b.offset
-	b.posted = n.took(peer, post(n.addresses[peer], start, b.Buffer, int(b.end-b.offset)))
+	b.posted = n.took(peer, n.provider.Access(toPeer, n.addresses[peer], start, b.Buffer, int(b.end-b.offset)))
 	b.due = !b.posted
 	return b.posted
 }

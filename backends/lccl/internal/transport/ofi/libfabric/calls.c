@@ -122,12 +122,12 @@ ssize_t lf_receive(struct fid_ep *ep, uint64_t any_tag, void *data, size_t size,
   return ep->tagged->recv(ep, data, size, descriptor, FI_ADDR_UNSPEC, 0, any_tag, context);
 }
 
-ssize_t lf_access(struct fid_ep *ep, uint64_t kind, uint64_t peer, uint64_t address, uint64_t key,
+ssize_t lf_access(struct fid_ep *ep, bool to_peer, uint64_t peer, uint64_t address, uint64_t key,
                   void *data, size_t size, void *descriptor, void *context) {
   struct iovec local = {data, size};
   struct fi_rma_iov remote = {address, size, key};
   struct fi_msg_rma message = {&local, &descriptor, 1, peer, &remote, 1, context, {0}};
-  if (kind == FI_READ) return ep->rma->readmsg(ep, &message, FI_COMPLETION);
+  if (!to_peer) return ep->rma->readmsg(ep, &message, FI_COMPLETION);
   return ep->rma->writemsg(ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE);
 }
 

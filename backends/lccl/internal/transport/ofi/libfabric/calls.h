@@ -3,6 +3,8 @@
 #ifndef LCCL_LIBFABRIC_CALLS_H
 #define LCCL_LIBFABRIC_CALLS_H
 
+#include <stdbool.h>
+
 #include "abi.h"
 
 /* Opens the library for good. Returns NULL, or why it cannot, which the caller frees. */
@@ -43,8 +45,7 @@ ssize_t lf_send(struct fid_ep *ep, uint64_t to, void *data, size_t size, void *d
                 uintptr_t more, size_t more_size, void *context);
 ssize_t lf_receive(struct fid_ep *ep, uint64_t any_tag, void *data, size_t size, void *descriptor,
                    void *context);
-/* Kind is FI_READ or FI_WRITE. */
-ssize_t lf_access(struct fid_ep *ep, uint64_t kind, uint64_t peer, uint64_t address, uint64_t key,
+ssize_t lf_access(struct fid_ep *ep, bool to_peer, uint64_t peer, uint64_t address, uint64_t key,
                   void *data, size_t size, void *descriptor, void *context);
 /* Returns how many entries it has filled. If *error is set, there is one, and it has failed. */
 ssize_t lf_poll(struct fid_cq *cq, struct fi_cq_msg_entry *entries, size_t room, int *error);

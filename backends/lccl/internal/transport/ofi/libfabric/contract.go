@@ -61,10 +61,9 @@ type Endpoint interface {
 
 	// Expose opens shared, which is whole pages of a shared mapping, to other endpoints until it is withdrawn, or Close.
 	Expose(shared []byte) (Exposure, error)
-	// Write posts a copy of b's first size bytes to a place. It completes once they can be read there.
-	Write(to Address, at Place, b *Buffer, size int) error
-	// Read posts a copy of size bytes from a place to b.
-	Read(from Address, at Place, b *Buffer, size int) error
+	// Access posts a copy of size bytes from b to a place of peer's, or else from there to b.
+	// A copy to the peer completes once the bytes can be read there.
+	Access(toPeer bool, peer Address, at Place, b *Buffer, size int) error
 
 	// Poll makes progress, and returns some completions, which are valid until the next call.
 	Poll() ([]Completion, error)

@@ -43,15 +43,7 @@ func (e *endpoint) Expose(shared []byte) (Exposure, error) {
 	return x, nil
 }
 
-func (e *endpoint) Write(to Address, at Place, b *Buffer, size int) error {
-	return e.access(C.FI_WRITE, to, at, b, size)
-}
-
-func (e *endpoint) Read(from Address, at Place, b *Buffer, size int) error {
-	return e.access(C.FI_READ, from, at, b, size)
-}
-
-func (e *endpoint) access(kind C.uint64_t, peer Address, at Place, b *Buffer, size int) error {
-	return check(C.lf_access(e.objects.ep, kind, C.uint64_t(peer), C.uint64_t(at.Address), C.uint64_t(at.Key),
+func (e *endpoint) Access(toPeer bool, peer Address, at Place, b *Buffer, size int) error {
+	return check(C.lf_access(e.objects.ep, C.bool(toPeer), C.uint64_t(peer), C.uint64_t(at.Address), C.uint64_t(at.Key),
 		unsafe.Pointer(&b.Data[0]), C.size_t(size), b.descriptor, b.context))
 }
