@@ -4,7 +4,6 @@ import (
 	"context"
 	"io"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"lccl/backends"
@@ -63,7 +62,6 @@ type Exchange struct {
 
 	ctx     context.Context // ends at Stop, with its cause
 	cancel  context.CancelCauseFunc
-	stopped atomic.Bool
 	running sync.WaitGroup
 
 	// mu guards what follows. No other lock is taken under it, and Stop takes no other.
@@ -121,7 +119,7 @@ func (x *Exchange) originFor(peer int) *origin {
 	o := x.origins[peer]
 	if o == nil {
 		o = newOrigin(x, peer)
-		if x.origins[peer] = o; !x.stopped.Load() {
+		if x.origins[peer] = o; x.ctx.Err() == nil {
 			x.running.Go(o.run)
 		}
 	}
@@ -144,7 +142,6 @@ func (x *Exchange) Stop(cause error) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	x.cancel(cause)
-	x.stopped.Store(true)
 	for _, w := range x.windows {
 		w.own.header.bell.Ring()
 	}

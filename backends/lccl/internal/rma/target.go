@@ -16,7 +16,7 @@ const readAhead = 16 << 10
 func (x *Exchange) Serve(peer int, conn Conn) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if x.stopped.Load() || x.served[peer] != nil {
+	if x.ctx.Err() != nil || x.served[peer] != nil {
 		_ = conn.Close() // nothing was written
 		return
 	}

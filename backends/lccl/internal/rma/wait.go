@@ -21,7 +21,7 @@ func (e *wait) value() uint64 { return e.window.own.signals[e.op.Access.Signal].
 func (e *wait) arrived() bool { return e.value() >= e.op.Access.Value }
 
 func (e *wait) over() bool {
-	return e.arrived() || e.window.closed.Load() || e.window.exchange.stopped.Load()
+	return e.arrived() || e.window.closed.Load() || e.window.exchange.ctx.Err() != nil
 }
 
 // Advance implements [backends.Execution].

@@ -52,10 +52,6 @@ func (p *Acceptor) attend(excluded []int) (leave func()) {
 	return func() { p.change(func(s *state) { s.attending = false }) }
 }
 
-func (p *Acceptor) decide(verdict *Proposal) { p.change(func(s *state) { s.verdict = verdict }) }
-
-func (p *Acceptor) decision() *Proposal { return p.current().verdict }
-
 // Drop turns away all who call, as this rank has gone on in another clique than p's.
 func (p *Acceptor) Drop() { p.change(func(s *state) { s.dropped = true }) }
 

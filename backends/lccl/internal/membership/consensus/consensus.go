@@ -1,6 +1,7 @@
 package consensus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -122,11 +123,9 @@ func (m *agreement) callEach(ctx context.Context, from, to int, oneWillDo bool) 
 		})
 	}
 	calls.Wait()
-	for _, err := range append(errs, ctx.Err()) {
-		if err != nil {
-			closeAll(answers)
-			return nil, err
-		}
+	if err := cmp.Or(append(errs, ctx.Err())...); err != nil {
+		closeAll(answers)
+		return nil, err
 	}
 	return answers, nil
 }

@@ -12,7 +12,7 @@ func (p *Acceptor) Run(ctx context.Context, plan Plan) (Proposal, error) {
 	m := &agreement{Plan: plan, Acceptor: p, deadline: time.Now().Add(plan.Patience)}
 	m.Patience = max(m.Patience, grace)
 	defer p.attend(plan.Excluded)()
-	verdict, err := p.decision(), errAgain
+	verdict, err := p.current().verdict, errAgain
 	for verdict == nil && errors.Is(err, errAgain) && ctx.Err() == nil {
 		verdict, err = m.attempt(ctx)
 	}
@@ -20,7 +20,7 @@ func (p *Acceptor) Run(ctx context.Context, plan Plan) (Proposal, error) {
 		m.caller.close()
 	}
 	if verdict != nil {
-		p.decide(verdict)
+		p.change(func(s *state) { s.verdict = verdict })
 		if m.prepared != nil && m.prepared.Nonce == verdict.Nonce {
 			return *verdict, nil
 		}
