@@ -43,11 +43,7 @@ func newCallbackStore(c *C.lccl_store_callbacks) (store.Client, error) {
 
 //export lcclgo_store_set_host
 func lcclgo_store_set_host(handle C.lccl_store, host *C.const_char) C.lccl_status {
-	return export(func() error {
-		client, err := stores.get(uint64(handle))
-		if err != nil {
-			return err
-		}
+	return withHandle(stores.get, handle, func(client store.Client) error {
 		s, ok := client.(*callbackStore)
 		if !ok {
 			return invalidf("the store is not from lccl_store_create, and knows its own host")

@@ -20,11 +20,7 @@ import (
 func lcclgo_group_create(
 	handle C.lccl_store, rank, size C.int, options *C.const_group_options, out *C.lccl_group,
 ) C.lccl_status {
-	return export(func() error {
-		s, err := stores.get(uint64(handle))
-		if err != nil {
-			return err
-		}
+	return withHandle(stores.get, handle, func(s store.Client) error {
 		return create(options, out, func(ctx context.Context, o processgroup.Options) (*processgroup.Group, error) {
 			return processgroup.New(ctx, s, int(rank), int(size), o)
 		})

@@ -56,9 +56,9 @@ func (c *communicator) Shrink(ctx context.Context, excluded []int, patience time
 	defer built.close()
 	proposal, err := own.Run(ctx, consensus.Plan{
 		Excluded: slices.Clone(excluded), Patience: patience, Call: c.callSurvivor, Gone: c.isGone, Superseded: c.superseded,
-		Build: func(ctx context.Context, proposal consensus.Proposal, share consensus.Share) error {
+		Build: func(ctx context.Context, proposal consensus.Proposal, barrier func() error) error {
 			built.abandon()
-			next, err := c.buildSuccessor(ctx, proposal, share)
+			next, err := c.buildSuccessor(ctx, proposal, barrier)
 			if err == nil {
 				built[proposal.Nonce] = next
 			}
@@ -188,14 +188,14 @@ func (c *communicator) mayComeBack(peer int, cause error) bool {
 	return c.network.Watcher.MayComeBack(peer, cause)
 }
 
-func (c *communicator) buildSuccessor(ctx context.Context, proposal consensus.Proposal, share consensus.Share) (*communicator, error) {
+func (c *communicator) buildSuccessor(ctx context.Context, proposal consensus.Proposal, barrier func() error) (*communicator, error) {
 	c.leaveOutAllBut(proposal.Members)
 	b := c.childOf("shrink", []byte(proposal.Nonce), proposal.Members)
 	defer b.Discard()
 	if err := b.Listen(); err != nil {
 		return nil, err
 	}
-	if _, err := share(nil); err != nil {
+	if err := barrier(); err != nil {
 		return nil, err
 	}
 	next, err := connectChild(ctx, b)

@@ -22,9 +22,6 @@ type Proposal struct {
 	Missing bool
 }
 
-// A Share gives every member's contact for this one's.
-type Share func(mine []byte) ([][]byte, error)
-
 // A Plan is one rank's part in an agreement.
 type Plan struct {
 	// Excluded ranks count as gone.
@@ -36,9 +33,9 @@ type Plan struct {
 	Call func(ctx context.Context, peer int) (io.ReadWriteCloser, error)
 	// Gone reports whether there is proof that peer has ended, and had not run Build for a proposal without this rank.
 	Gone func(peer int) bool
-	// Build makes this rank's share of the new clique, and calls share once to do so.
+	// Build makes this rank's share of the new clique, and calls barrier once it is listening for the other members.
 	// The share must last until Run returns: a rank that closed it would seem gone from it.
-	Build func(ctx context.Context, proposal Proposal, share Share) error
+	Build func(ctx context.Context, proposal Proposal, barrier func() error) error
 	// Superseded reports whether the clique has the mark that others have gone on from it.
 	Superseded func() bool
 }

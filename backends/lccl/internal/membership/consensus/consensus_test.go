@@ -60,6 +60,7 @@ type clique struct {
 	build func(rank int) error
 	// hasProof, if set, says which ranks know of those that are gone.
 	hasProof   func(rank int) bool
+	arrivals   sync.Map // at the barrier, by nonce
 	superseded atomic.Bool
 }
 
@@ -94,12 +95,12 @@ func (c *clique) run(ctx context.Context, m *member, patience time.Duration) {
 			conn, err := m.CallLocally(ctx, c.secret, peer, func() bool { return false })
 			return fused{conn, m}, err
 		},
-		Build: func(_ context.Context, proposal Proposal, share Share) error {
-			contacts, err := share([]byte{byte(m.rank)})
-			for i, contact := range contacts {
-				if !bytes.Equal(contact, []byte{byte(proposal.Members[i])}) {
-					panic(fmt.Sprint("contacts ", contacts, " are not those of ", proposal.Members))
-				}
+		Build: func(_ context.Context, proposal Proposal, barrier func() error) error {
+			arrivals, _ := c.arrivals.LoadOrStore(proposal.Nonce, new(atomic.Int64))
+			arrivals.(*atomic.Int64).Add(1)
+			err := barrier()
+			if came := int(arrivals.(*atomic.Int64).Load()); err == nil && came != len(proposal.Members) {
+				panic(fmt.Sprint("the barrier let a rank pass with only ", came, " of ", proposal.Members))
 			}
 			if err == nil && c.build != nil {
 				err = c.build(m.rank)
@@ -281,7 +282,7 @@ func FuzzReadMessage(f *testing.F) {
 	const size = 4
 	for _, seed := range []string{
 		``, `null`, `{"Kind":3}`, `{"Kind":7,"Proposal":{"Members":[0,3]}}`, `{"Kind":3,"Proposal":{"Members":[2,1]}}`,
-		`{"Kind":8,"Ranks":[4]}`, `{"Kind":8,"Ranks":[-1]}`, `{"Kind":4,"Contacts":["AA=="]}`,
+		`{"Kind":8,"Ranks":[4]}`, `{"Kind":8,"Ranks":[-1]}`, `{"Kind":4}`,
 	} {
 		f.Add(append(binary.LittleEndian.AppendUint32(nil, uint32(len(seed))), seed...))
 	}

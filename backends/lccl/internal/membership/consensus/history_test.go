@@ -165,7 +165,9 @@ func (h *history) live(ctx context.Context, r *simulatedRank, late, stay time.Du
 			h.act(r, func() { superseded = r.superseded })
 			return superseded
 		},
-		Build: func(_ context.Context, proposal Proposal, share Share) error { return h.build(r, proposal, share) },
+		Build: func(_ context.Context, proposal Proposal, barrier func() error) error {
+			return h.build(r, proposal, barrier)
+		},
 	})
 	h.act(r, func() {
 		h.logf("rank %d returns %v, %v", r.rank, verdict, err)
@@ -231,7 +233,7 @@ func (h *history) call(ctx context.Context, r *simulatedRank, peer int) (io.Read
 	return near, nil
 }
 
-func (h *history) build(r *simulatedRank, proposal Proposal, share Share) error {
+func (h *history) build(r *simulatedRank, proposal Proposal, barrier func() error) error {
 	h.act(r, func() {
 		h.logf("rank %d builds %v", r.rank, proposal)
 		r.committed = ""
@@ -239,7 +241,7 @@ func (h *history) build(r *simulatedRank, proposal Proposal, share Share) error 
 			peer.leftOutBy[r.rank] = peer.leftOutBy[r.rank] || !slices.Contains(proposal.Members, peer.rank)
 		})
 	})
-	if _, err := share(nil); err != nil {
+	if err := barrier(); err != nil {
 		return err
 	}
 	h.act(r, func() { r.committed = proposal.Nonce })

@@ -1,6 +1,7 @@
 package consensus
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -116,28 +117,18 @@ func (m *agreement) propose(ctx context.Context, proposal *Proposal, followers p
 	ctx, stop := followers.whileConnected(ctx, m.Patience)
 	defer stop()
 	followers.announce(ctx, message{Kind: proposed, Proposal: proposal})
-	err := m.Build(ctx, *proposal, func(mine []byte) ([][]byte, error) {
-		contacts := [][]byte{mine}
-		for _, l := range followers {
-			theirs, err := l.receiveContacts(ctx, 1)
-			if err != nil {
-				return nil, err
-			}
-			contacts = append(contacts, theirs...)
+	err := m.Build(ctx, *proposal, func() error {
+		err := followers.await(ctx, listening)
+		if err == nil {
+			followers.announce(ctx, message{Kind: listening})
 		}
-		followers.announce(ctx, message{Kind: shared, Contacts: contacts})
-		return contacts, nil
+		return err
 	})
 	if err != nil {
 		return err
 	}
 	m.prepared = proposal
-	for _, l := range followers {
-		if _, err := l.receive(ctx, ready); err != nil {
-			return err
-		}
-	}
-	return context.Cause(ctx)
+	return cmp.Or(followers.await(ctx, ready), context.Cause(ctx))
 }
 
 // follow is one attempt of a leader's, as another rank sees it.
@@ -208,9 +199,9 @@ func (m *agreement) accept(ctx context.Context, proposal *Proposal, leader *sess
 	m.prepared = nil
 	ctx, stop := party{leader}.whileConnected(ctx, limit)
 	defer stop()
-	err := m.Build(ctx, *proposal, func(mine []byte) ([][]byte, error) {
-		leader.send(ctx, message{Kind: shared, Contacts: [][]byte{mine}})
-		return leader.receiveContacts(ctx, len(proposal.Members))
+	err := m.Build(ctx, *proposal, func() error {
+		leader.send(ctx, message{Kind: listening})
+		return party{leader}.await(ctx, listening)
 	})
 	if err == nil {
 		m.prepared = proposal
@@ -220,6 +211,16 @@ func (m *agreement) accept(ctx context.Context, proposal *Proposal, leader *sess
 
 // A party is the sessions of one attempt.
 type party []*session
+
+// await returns once each has sent a message of that kind.
+func (p party) await(ctx context.Context, news kind) error {
+	for _, l := range p {
+		if _, err := l.receive(ctx, news); err != nil {
+			return err
+		}
+	}
+	return nil
+}
 
 func (p party) announce(ctx context.Context, news message) {
 	var sends sync.WaitGroup

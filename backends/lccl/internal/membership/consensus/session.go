@@ -19,7 +19,7 @@ const (
 	here        kind = iota + 1 // the sender has come: the Proposal for which it is prepared, if any, and the Ranks that it knows are gone
 	excluded                    // the others go on without the receiver
 	proposed                    // a Proposal
-	shared                      // Contacts
+	listening                   // the sender has reached the barrier or, if it leads, all have
 	ready                       // the sender is prepared
 	failed                      // the Text of why it is not
 	decided                     // the verdict: a Proposal
@@ -31,12 +31,11 @@ const (
 type message struct {
 	Kind     kind
 	Proposal *Proposal `json:",omitempty"`
-	Contacts [][]byte  `json:",omitempty"`
 	Ranks    []int     `json:",omitempty"`
 	Text     string    `json:",omitempty"`
 }
 
-// roomPerRank bounds a message. It holds a contact of a dozen IPv6 addresses, or a Text.
+// roomPerRank bounds a message. It holds a Text, however that is escaped.
 const roomPerRank = 4096
 
 func shorten(err error) string { return fmt.Sprintf("%.500s", err) }
@@ -133,14 +132,6 @@ func (l *session) receive(ctx context.Context, kinds ...kind) (message, error) {
 	case <-ctx.Done():
 		return message{}, fmt.Errorf("waiting for rank %d: %w", l.peer, context.Cause(ctx))
 	}
-}
-
-func (l *session) receiveContacts(ctx context.Context, n int) ([][]byte, error) {
-	m, err := l.receive(ctx, shared)
-	if err == nil && len(m.Contacts) != n {
-		err = fmt.Errorf("rank %d sent %d contacts, not %d", l.peer, len(m.Contacts), n)
-	}
-	return m.Contacts, err
 }
 
 // close ends the session and its goroutine. It may be called again.
