@@ -1,6 +1,7 @@
 package backends
 
 import (
+	"iter"
 	"math"
 	"slices"
 	"sort"
@@ -284,6 +285,22 @@ func (p piece) end() uintptr {
 		return uintptr(p.base) + uintptr(p.grid.extent)
 	}
 	return uintptr(p.base) + uintptr(p.size)
+}
+
+// Runs yields the address and size of each run of b's memory, in order.
+// Strided elements are one run, which covers the gaps between them.
+func (b Buffer) Runs() iter.Seq2[uintptr, int] {
+	return func(yield func(uintptr, int) bool) {
+		if b.layout == nil {
+			_ = b.size > 0 && yield(uintptr(b.base), b.size)
+			return
+		}
+		for _, p := range b.layout.pieces {
+			if !yield(uintptr(p.base), int(p.end()-uintptr(p.base))) {
+				return
+			}
+		}
+	}
 }
 
 // Writable reports whether b can be an output. An expanded view, whose stride

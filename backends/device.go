@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"iter"
 	"math"
 	"time"
 	"unsafe"
@@ -33,21 +32,6 @@ const firstAddress = 4096
 
 // OnDevice reports whether b comes from [DeviceMemory].
 func (b Buffer) OnDevice() bool { return b.device }
-
-// Runs yields the address and size of each run of a device buffer's memory, in order.
-func (b Buffer) Runs() iter.Seq2[uintptr, int] {
-	return func(yield func(uintptr, int) bool) {
-		if b.layout == nil {
-			_ = b.size > 0 && yield(uintptr(b.base), b.size)
-			return
-		}
-		for _, p := range b.layout.pieces {
-			if !yield(uintptr(p.base), p.size) {
-				return
-			}
-		}
-	}
-}
 
 // A Stream is a CUstream. Zero is the legacy default stream.
 type Stream uintptr

@@ -30,8 +30,8 @@ func FootprintOf(op *backends.Op, rank int) *Footprint {
 
 func spansOf(buffers ...backends.Buffer) (s spans) {
 	for _, b := range buffers {
-		for start, end := range b.Extents() {
-			s = append(s, span{start, end})
+		for start, size := range b.Runs() {
+			s = append(s, span{start, start + uintptr(size)})
 		}
 	}
 	slices.SortFunc(s, func(a, b span) int { return cmp.Compare(a.start, b.start) })
