@@ -163,7 +163,7 @@ func (q *Queue) oldestStall() (oldest *Task, s stall) {
 // inquire fails the group if a rank that t waits for says that it will never do its part.
 func inquire(inquirer *control.Inquirer, t *Task, s stall) {
 	peer, about := s.peer, control.Inquiry{Kind: s.kind, Which: int64(s.tag)}
-	if s.kind != 0 && s.kind.IsCollective() && len(s.ranks) > 0 {
+	if s.kind.IsCollective() && len(s.ranks) > 0 {
 		peer, about.Which = s.ranks[0], int64(s.seq)
 	} else if s.kind != backends.Send {
 		return

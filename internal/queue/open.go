@@ -8,7 +8,6 @@ import (
 	"lccl/internal/fastpath"
 	"lccl/internal/recorder"
 	"lccl/internal/status"
-	"lccl/internal/trace"
 )
 
 // New returns the queue of a communicator for host memory. It ends with [Queue.Depart].
@@ -39,13 +38,14 @@ type placed interface {
 	Whereabouts(rank int) (host int, process backends.Incarnation)
 }
 
-// join lets `lccl status`, and other ranks, ask about q. A GPU's queue is reached through its parent's communicator.
-func (q *Queue) join(dump func(depth int) trace.Dump) {
+// register puts q into the dumps, and lets `lccl status` and other ranks ask about it.
+// A GPU's queue is reached through its parent's communicator.
+func (q *Queue) register() {
 	comm := q.root().comm
 	q.member = &status.Member{
 		GroupID: fmt.Sprintf("%.8x", sha256.Sum256([]byte(q.config.Identity))), Group: q.config.Name, Rank: q.rank,
 		Roster: status.Roster{Processes: q.config.Processes, Hosts: make([]int, q.size)},
-		Dump:   dump, Counters: q.counters, SharesNetwork: q.parent != nil,
+		Dump:   q.dump, Counters: q.counters, SharesNetwork: q.parent != nil,
 	}
 	q.member.Network, _ = comm.(status.Network)
 	if p, ok := comm.(placed); ok {
@@ -59,19 +59,15 @@ func (q *Queue) join(dump func(depth int) trace.Dump) {
 		}
 	}
 	q.member.Join()
+	open.Lock()
+	defer open.Unlock()
+	open.groups[q] = new(lastDump)
 }
 
 func (q *Queue) counters() status.Counters {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return status.Counters{Operations: q.recorder.Totals(), Waiting: q.recorder.Waited()}
-}
-
-func (q *Queue) register() {
-	q.join(q.dump)
-	open.Lock()
-	defer open.Unlock()
-	open.groups[q] = new(lastDump)
 }
 
 func (q *Queue) unregister() {
