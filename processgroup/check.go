@@ -236,7 +236,7 @@ func (r *Request) checkAccess() error {
 	switch {
 	case r.hasFactor:
 		return invalidf("PREMUL_SUM, and nothing else, takes a factor")
-	case r.placement != nil != o.OnDevice, o.OnDevice && r.placement.ordinal != o.Device:
+	case r.onStream != o.OnDevice, o.OnDevice && r.ordinal != o.Device:
 		return invalidf("mixed devices: a request is on a stream if, and only if, its window is on that GPU")
 	case op.Kind == backends.Fence, op.Kind == backends.Quiet, op.Kind == backends.WaitSignal && op.Peer == AnySource:
 		return nil
@@ -252,7 +252,7 @@ func (g *Group) checkPeer(peer int) error {
 }
 
 func (r *Request) checkBatch(rank, size int) error {
-	if r.placement == nil {
+	if !r.onStream {
 		return invalidf("a batch needs a stream: messages on the host need no batch")
 	}
 	launch := *r.op.Launch

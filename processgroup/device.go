@@ -99,13 +99,6 @@ func (g *Group) connectedDevice() *device {
 // keepsNCCL reports whether a group that is split or shrunk from g with o has g's options for NCCL, and so can take over its GPU.
 func (g *Group) keepsNCCL(o Options) bool { return len(o.NCCL) == 0 || maps.Equal(o.NCCL, g.nccl) }
 
-// inheritNCCL is for a group that is split or shrunk from parent.
-func (g *Group) inheritNCCL(parent *Group) {
-	if len(g.nccl) == 0 {
-		g.nccl = parent.nccl
-	}
-}
-
 // split gives child, which is nil for NoColor, its share of the device.
 func (d *device) split(ctx context.Context, child *Group, color int) error {
 	var host backends.Communicator

@@ -44,14 +44,12 @@ func (e *OpError) Error() string {
 }
 
 func (g *Group) opError(op string, seq uint64, err error) error {
-	return &OpError{Group: g.name, Rank: g.rank, Op: op, Seq: seq, Err: err, globalRanks: g.globalRanks}
+	return g.describe(g.name, op, seq, err)
 }
 
 // describe is opError for one of g's queues. A GPU's has a name of its own.
 func (g *Group) describe(queue, op string, seq uint64, cause error) error {
-	err := g.opError(op, seq, cause).(*OpError) //nolint:errorlint // it was made just here
-	err.Group = queue
-	return err
+	return &OpError{Group: queue, Rank: g.rank, Op: op, Seq: seq, Err: cause, globalRanks: g.globalRanks}
 }
 
 func invalidf(format string, args ...any) error {

@@ -110,7 +110,7 @@ func (g *Group) exclusively(ctx context.Context, label recorder.Label, f func(co
 
 // launch is the rest of issue, for a request on a stream.
 func (g *Group) launch(r *Request, terms queue.Terms, interrupt func() error) (*queue.Task, error) {
-	d, err := g.onDevice(r.placement.ordinal)
+	d, err := g.onDevice(r.ordinal)
 	if err != nil {
 		if terms.Ended != nil {
 			terms.Ended()

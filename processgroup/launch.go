@@ -1,8 +1,6 @@
 package processgroup
 
-import (
-	"lccl/backends"
-)
+import "lccl/backends"
 
 // OnStream returns r for buffers from [backends.DeviceMemory], on the GPU with that
 // ordinal. The operation runs on stream, after what that already has. [Group.Start]
@@ -33,12 +31,9 @@ func (r Request) OnStreamWith(ordinal int, stream backends.Stream, o LaunchOptio
 	if r.op.Launch != nil {
 		launch.Messages = r.op.Launch.Messages
 	}
-	r.op.Launch, r.placement = launch, &placement{ordinal: ordinal}
+	r.op.Launch, r.onStream, r.ordinal = launch, true, ordinal
 	return r
 }
-
-// A placement is what a request for a GPU has besides its operation.
-type placement struct{ ordinal int }
 
 // Batch runs sends and receives side by side, so that no order of them can deadlock. It
 // needs [Request.OnStream]; messages on the host are like that anyway. Both ends of a message
@@ -53,9 +48,3 @@ func Batch(messages ...Request) Request {
 	}
 	return r
 }
-
-// aliasedShape marks an all-reduce on a GPU whose tensors share memory.
-const aliasedShape = 5
-
-// deterministicShape marks a reduction whose bits are to repeat, which may take another route than one whose bits need not.
-const deterministicShape = 6

@@ -10,9 +10,6 @@ import (
 // NoSource lets a rank take part in a [Permute] without receiving.
 const NoSource = -1
 
-// permuteShape marks a permute, so that it matches no user's all-to-all.
-const permuteShape = 3
-
 // Permute is a collective in which in goes to each of targets, and out comes from source. Ranks
 // that disagree about who sends to whom, or how much, are a mismatch.
 //

@@ -54,16 +54,26 @@ type Request struct {
 	label     recorder.Label
 	// evenIfFreed lets a window's own request through while it is being freed.
 	evenIfFreed bool
+	onStream    bool
+	ordinal     int // of the GPU, if onStream
 	// fused holds the tensors of a coalesced form that are laid out by rank,
 	// which waits until the group's size is known.
-	fused     *fused
-	placement *placement // nil on the host
-	window    *Window    // of an operation that uses one
-	route     *route     // of a permute
-	err       error
+	fused  *fused
+	window *Window // of an operation that uses one
+	route  *route  // of a permute
+	err    error
 }
 
 type fused struct{ ins, outs []Buffer }
+
+// These go into an operation's Shape, so that it matches only one that is marked alike.
+const (
+	splitShape         = 2 // the all-gather that begins a split
+	permuteShape       = 3 // the all-to-all of a permute
+	freeShape          = 4 // the barrier that frees a window
+	aliasedShape       = 5 // an all-reduce on a GPU whose tensors share memory
+	deterministicShape = 6 // a reduction whose bits are to repeat, which may take another route
+)
 
 // WithTimeout returns r with a timeout of its own, in place of the group's.
 func (r Request) WithTimeout(timeout time.Duration) Request {

@@ -54,7 +54,8 @@ func (g *Group) shrink(ctx context.Context, o Options, exclude []int) (*Group, e
 	o.Name, o.Getenv = cmp.Or(o.Name, g.name), nil
 	child, _ := newGroup(slices.Index(oldRanks, g.rank), len(oldRanks), g.bequeath(o, oldRanks)) // all were checked
 	child.adopt(shrunk.Communicator, g.roster.child(shrunk.Name, oldRanks))
-	if child.inheritNCCL(g); g.keepsNCCL(o) {
+	if g.keepsNCCL(o) {
+		child.nccl = g.nccl
 		g.bequeathDevice(child, oldRanks)
 	}
 	return child, nil

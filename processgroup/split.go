@@ -15,9 +15,6 @@ import (
 // NoColor lets a rank take part in [Group.Split] without joining a new group.
 const NoColor = backends.NoColor
 
-// splitShape marks the exchange that begins a split, so that it matches no user's all-gather.
-const splitShape = 2
-
 // A choice is what each rank brings to a split.
 type choice struct {
 	color, key, hasDevice int64
@@ -122,7 +119,9 @@ func (g *Group) splitOff(ctx context.Context, oldRanks []int, seq uint64, o Opti
 	if err != nil {
 		return nil, err
 	}
-	child.inheritNCCL(g)
+	if g.keepsNCCL(o) {
+		child.nccl = g.nccl
+	}
 	split := backends.Split{Parent: g.comm, Color: oldRanks[0], Key: child.rank, Config: backends.Config{Getenv: child.getenv}}
 	made, err := g.backend.SplitCommunicators(ctx, []backends.Split{split})
 	if err != nil {

@@ -216,9 +216,6 @@ func (w *Window) Free(ctx context.Context) error {
 	return err
 }
 
-// freeShape marks the barrier that frees a window, so that it matches no other.
-const freeShape = 4
-
 // awaitAccesses ends, as each of them has a timeout.
 func (w *Window) awaitAccesses() {
 	w.mu.Lock()
