@@ -19,7 +19,6 @@ func (s *segment) bytes(r plan.Range) []byte {
 		area = s.of.token[:]
 	case plan.Lengths:
 		area = s.of.lengths
-	default:
 	}
 	return area[r.Offset:][:r.Size]
 }

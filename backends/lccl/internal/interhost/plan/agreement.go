@@ -186,15 +186,16 @@ func (p *Plan) smallReduction() {
 // agreeOnGather adds an agreement that puts the ranks' parts end to end, host by host, and returns where.
 // This rank's is mine.
 func (p *Plan) agreeOnGather(s *builder, parts []Range, mine Range) Range {
-	_, counts := join(parts, p.neighbors, p.DType)
+	gather := Step{Action: OnHost, Collective: backends.Gather, DType: p.DType, From: spanOf(mine)}
+	if p.isLeader() {
+		_, gather.ToCounts = join(parts, p.neighbors, p.DType)
+	}
 	result := s.take(Staging, Span(parts).Size())
 	p.agree(s, &payload{
-		collect: Step{Action: OnHost, Collective: backends.Gather, DType: p.DType, From: spanOf(mine), ToCounts: p.ifLeader(counts)},
-		size: func(host int) (size int) {
-			for _, r := range p.placement.Hosts[host] {
-				size += parts[r].Size
-			}
-			return size
+		collect: gather,
+		size: func(host int) int {
+			block, _ := join(parts, p.placement.Hosts[host], p.DType)
+			return block.Size()
 		},
 		combine: func(blocks []Range) Step {
 			return Step{Action: Copy, DType: backends.Uint8, From: spanOf(blocks...), To: Span{result}}

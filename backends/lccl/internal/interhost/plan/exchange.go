@@ -15,7 +15,6 @@ func (p *Plan) exchange() {
 		p.Sent = p.onlyFor(p.Root, p.in())
 	case backends.Scatter:
 		p.Expected = p.onlyFor(p.Root, p.out())
-	default:
 	}
 	longest := 0
 	for r := range p.Sent {

@@ -1,9 +1,5 @@
 package plan
 
-import (
-	"fmt"
-)
-
 // An Area is some memory that steps address.
 type Area uint8
 
@@ -29,16 +25,10 @@ const (
 	Areas
 )
 
-var areaNames = [Areas]string{"in", "out", "residual", "ours", "balance", "token", "lengths", "staging", "inbox"}
-
 // A Range is bytes [Offset, Offset+Size) of an area.
 type Range struct {
 	Area         Area
 	Offset, Size int
-}
-
-func (r Range) String() string {
-	return fmt.Sprintf("%s[%d:%d]", areaNames[r.Area], r.Offset, r.Offset+r.Size)
 }
 
 // window returns as much of bytes [offset, offset+size) of r as it has.

@@ -196,14 +196,6 @@ func (pl *Planner) admit(weight int) bool {
 
 func (pl *Planner) isLeader() bool { return pl.neighbors[0] == pl.rank }
 
-// ifLeader returns the counts of a gather to the host's leader, which only that has.
-func (pl *Planner) ifLeader(counts []int) []int {
-	if !pl.isLeader() {
-		return nil
-	}
-	return counts
-}
-
 // sharesStream reports whether both steps of a large operation use one stream, so that a segment starts
 // only when the last has arrived. Among many hosts that are close, that costs less than twice the connections.
 func (pl *Planner) sharesStream() bool {

@@ -1,9 +1,6 @@
 package plan
 
 import (
-	"fmt"
-	"strings"
-
 	"lccl/backends"
 	"lccl/backends/lccl/internal/transport"
 )
@@ -27,8 +24,6 @@ const (
 	Phases
 )
 
-var phaseNames = [Phases]string{"offer", "receive", "combine", "deliver"}
-
 // A Transfer names some of a segment's sends and receives, which are waited for together.
 type Transfer uint8
 
@@ -41,8 +36,6 @@ const (
 	// Transfers is how many there are.
 	Transfers
 )
-
-var transferNames = [Transfers]string{"fingerprints", "first", "second"}
 
 // An Action is what a step does.
 type Action uint8
@@ -81,13 +74,6 @@ const (
 	AwaitAgreement
 )
 
-var actionNames = [...]string{
-	Send: "send", Recv: "recv", Wait: "wait", Copy: "copy", Reduce: "reduce", OnHost: "on host",
-	Quantize: "quantize", Remember: "remember", Dequantize: "dequantize", Compare: "compare",
-	CheckBalance: "check balance", CheckLengths: "check lengths", Confirm: "confirm",
-	Agreed: "agreed", AwaitAgreement: "await agreement",
-}
-
 // A Step is one thing that a rank does.
 type Step struct {
 	Action     Action
@@ -106,28 +92,6 @@ type Step struct {
 	FromCounts, ToCounts []int
 }
 
-func (s Step) String() string {
-	text := actionNames[s.Action]
-	switch s.Action {
-	case Send, Recv:
-		text += fmt.Sprintf(" %s, rank %d, tag %d,", transferNames[s.Transfer], s.Peer, s.Tag)
-	case Wait:
-		text += " " + transferNames[s.Transfer]
-	case Compare:
-		text += fmt.Sprint(" ranks ", s.Peers)
-	case OnHost:
-		text += " " + s.Collective.String()
-	default:
-	}
-	if len(s.From) > 0 {
-		text += fmt.Sprint(" from ", s.From)
-	}
-	if len(s.To) > 0 {
-		text += fmt.Sprint(" to ", s.To)
-	}
-	return text
-}
-
 // A Segment is a part of a plan whose scratch memory is bounded, whatever the size of the operation.
 type Segment struct {
 	// Steps has each phase's, which are taken in order.
@@ -138,16 +102,6 @@ type Segment struct {
 	Traffic int
 	// TwoSteps is set if some of those cross the network only after others have.
 	TwoSteps bool
-}
-
-func (s *Segment) String() string {
-	var text strings.Builder
-	for phase, steps := range s.Steps {
-		for _, step := range steps {
-			fmt.Fprintf(&text, "%s: %v\n", phaseNames[phase], step)
-		}
-	}
-	return text.String()
 }
 
 // A builder adds steps to a Segment.
