@@ -52,7 +52,7 @@ func (s *Lockstep) idleCores() int {
 		return s.tuning.Helpers(s.names[s.me])
 	}
 	cores := min(s.member.HostCores, workers.Quota())
-	spare := min(s.helpers, s.member.OwnCores-1, cores/s.n-1)
+	spare := min(s.config.Helpers, s.member.OwnCores-1, cores/s.n-1)
 	if spare <= 0 {
 		return 0
 	}

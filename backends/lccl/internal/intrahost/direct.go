@@ -52,10 +52,10 @@ func (s *Lockstep) offerDirect() {
 	default:
 		return
 	}
-	in, found := s.symmetric(op.In.Flat())
+	in, found := s.config.Symmetric(op.In.Flat())
 	out, id := in, uint32(0)
 	if op.Kind == backends.AllReduce {
-		out, _ = s.symmetric(op.Out.Flat())
+		out, _ = s.config.Symmetric(op.Out.Flat())
 	}
 	if found && out.Window == in.Window {
 		id, d.window = in.Window.ID(), in.Window

@@ -61,12 +61,8 @@ type Lockstep struct {
 	strides []int
 	notes   [2]uint64 // of this rank's first header, in an exchange
 
-	// symmetric says where memory is, if it is in this rank's share of a symmetric window.
-	symmetric func(memory []byte) (rma.Place, bool)
-	direct    direct
-
+	direct direct
 	mover
-	helpers int
 }
 
 // Config is what a Lockstep is made of.
@@ -89,8 +85,7 @@ func New(c Config) *Lockstep {
 	return &Lockstep{
 		config: c, member: c.Bus, bus: &c.Bus.Bus,
 		health: c.Health, tuning: c.Tuning, names: names, me: c.Placement.Local[c.Rank], n: n, cell: c.Tuning.Cell(n),
-		size: c.Placement.Size(), helpers: c.Helpers, symmetric: c.Symmetric,
-		inParts: make([]int, n+1), outParts: make([]int, n+1), strides: make([]int, n),
+		size: c.Placement.Size(), inParts: make([]int, n+1), outParts: make([]int, n+1), strides: make([]int, n),
 		mover: mover{sources: make([][]byte, n), factors: make([]float64, n)},
 	}
 }
@@ -240,9 +235,9 @@ func (s *Lockstep) progress() string {
 	case s.turn > 1 || s.agreed.Kind() != 0 && s.agreed.Seq == s.terms.Seq:
 		return "stalled in " + s.terms.Name(s.op.Seq)
 	case s.agreed.Seq == 0:
-		return "no collective started yet"
+		return membership.LastReached("")
 	default:
-		return "last reached " + s.agreed.Name(s.op.Seq)
+		return membership.LastReached(s.agreed.Name(s.op.Seq))
 	}
 }
 

@@ -112,7 +112,7 @@ func (p *peer) push() (moved bool, err error) {
 		if t != nil && t.id == 0 { // it is eager, and so small
 			borrower = nil
 		}
-		n, err := p.out.Lend(p.link, borrower)
+		n, err := p.out.Step(p.link, borrower)
 		if err != nil {
 			return moved, err
 		} else if n == 0 {

@@ -31,7 +31,7 @@ func address(secret auth.Secret, leader int) *net.UnixAddr {
 type Provider struct {
 	name    string
 	server  *auth.Server
-	decided chan struct{} // closed when fd is set, or never will be
+	decided chan struct{} // closed when fd is set
 	decide  sync.Once
 	fd      int // of the file that is handed out, or -1
 }
@@ -39,7 +39,7 @@ type Provider struct {
 // NewProvider starts to listen as the clique's rank.
 func NewProvider(secret auth.Secret, rank int) (*Provider, error) {
 	at := address(secret, rank)
-	d := &Provider{name: at.Name, decided: make(chan struct{}), fd: -1}
+	d := &Provider{name: at.Name, decided: make(chan struct{})}
 	server, err := auth.ListenLocally(secret, at, d.handOver)
 	if err != nil {
 		return nil, systemError("listening for the host's ranks", err)
@@ -77,7 +77,7 @@ func (d *Provider) offer(fd int) {
 
 // Close stops listening. It may be called again.
 func (d *Provider) Close() {
-	d.decide.Do(func() { close(d.decided) })
+	d.offer(-1)
 	d.server.Close()
 }
 
@@ -151,7 +151,7 @@ func fetchOnce(ctx context.Context, secret auth.Secret, at *net.UnixAddr, rank i
 
 // attach takes over the caller's reference to s.
 func attach(s *segment, rank int) (*Member, error) {
-	if _, err := s.lock(unix.F_SETLK, unix.F_WRLCK, rank); err != nil {
+	if _, err := s.lock(unix.F_SETLK, rank); err != nil {
 		s.release()
 		return nil, systemError("locking shared memory (do two processes have the same rank?)", err)
 	}

@@ -57,7 +57,7 @@ func (m *Member) Died(rank int) bool {
 	if s.state.Load() != joined || m.segment.residents.Load()>>rank&1 != 0 {
 		return false
 	}
-	held, err := m.segment.lock(unix.F_GETLK, unix.F_WRLCK, rank)
+	held, err := m.segment.lock(unix.F_GETLK, rank)
 	// A rank leaves before it unlocks, so the state is read again.
 	return err == nil && held == unix.F_UNLCK && s.state.Load() == joined
 }

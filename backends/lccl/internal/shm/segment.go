@@ -147,8 +147,8 @@ func allocate(fd, offset, size int) error {
 
 // lock runs a record-lock command on rank's byte of the file, and returns the
 // lock type that the kernel leaves in the request.
-func (s *segment) lock(command int, lockType int16, rank int) (int16, error) {
-	request := unix.Flock_t{Type: lockType, Start: int64(rank), Len: 1}
+func (s *segment) lock(command, rank int) (int16, error) {
+	request := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(rank), Len: 1}
 	err := unix.FcntlFlock(uintptr(s.fd), command, &request)
 	return request.Type, err
 }

@@ -194,7 +194,7 @@ func (qs *Queues) write(q *queue) (int, error) {
 			q.writing = 1
 		}
 	}
-	n, err := q.writer.Lend(q.conn, q.borrower)
+	n, err := q.writer.Step(q.conn, q.borrower)
 	q.written += uint64(n)
 	// A header's Transfer must not wait for a payload that its peer may never take.
 	if q.writing == 2 && q.writer.HeaderDone() {

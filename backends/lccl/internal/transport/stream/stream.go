@@ -69,11 +69,9 @@ func (w *Writer) Done() bool { return len(w.header) == 0 && w.done() }
 // HeaderDone reports whether it has taken the header.
 func (w *Writer) HeaderDone() bool { return len(w.header) == 0 }
 
-// Step makes one write, and returns how many bytes the link took.
-func (w *Writer) Step(link Link) (int, error) { return w.Lend(link, nil) }
-
-// Lend is Step, but lends the payload to borrower, which is link or nil. One that is gathered in scratch cannot be lent.
-func (w *Writer) Lend(link Link, borrower Borrower) (n int, err error) {
+// Step makes one write, and returns how many bytes the link took. It lends the payload
+// to borrower, which is link or nil. One that is gathered in scratch cannot be lent.
+func (w *Writer) Step(link Link, borrower Borrower) (n int, err error) {
 	if len(w.run) == 0 && !w.done() {
 		if w.nextRun(); w.staged != nil {
 			w.buffer.Load(w.staged, w.offset-len(w.staged))

@@ -98,7 +98,7 @@ func (n *network) carry(t *testing.T, most, size, length int) *Stream {
 				rest = rest[len(message):]
 			}
 			if !writer.Done() {
-				_, err := writer.Step(from)
+				_, err := writer.Step(from, nil)
 				require.NoError(t, err)
 			}
 			if !reader.Done() {
