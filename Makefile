@@ -15,6 +15,9 @@ GOLANGCI_LINT ?= out/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 # go-nvml calls functions that its own header deprecates, and would print pages of warnings.
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
+# torch is installed without bytecode. If Python may not keep what it compiles either, every process
+# takes two or three times as long to import it.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -23,9 +26,9 @@ TORCH_REQUIREMENT := $(if $(TORCH_RELEASE),torch==$(TORCH_RELEASE).*,torch>=2.11
 LIBRARY := out/liblccl.so
 GPU_PACK := out/lccl-gpu-tests
 # Starts a command that runs tests. It finds the redis-server that build/redis.sh unpacks.
-# With -trimpath, the programs that tests build share what was compiled for the library.
+# With the flags of build/lib.sh, the programs that tests build share what was compiled for the library.
 TESTING := PATH="$$PATH:$(CURDIR)/out/redis/bin" LCCL_TEST_PYTHON="$(abspath $(BIN))/python" \
-	GOFLAGS="$$(go env GOFLAGS) -trimpath"
+	GOFLAGS="$$(go env GOFLAGS) -trimpath -buildmode=pie"
 
 sources = $(shell find . \( -name '.?*' -o -name site-packages -o -path ./out \) -prune -o \
 	-type f \( $(1) \) -print)
@@ -106,7 +109,7 @@ $(VENV)/.torch: $(VENV)/.created
 
 # A tool that only the base Python has would have no command in $(BIN).
 $(VENV)/.tools: $(VENV)/.torch build/requirements.txt
-	$(PIP) install --quiet --ignore-installed --requirement build/requirements.txt
+	$(PIP) install --quiet --no-compile --ignore-installed --requirement build/requirements.txt
 	@touch $@
 
 $(VENV)/.lccl: $(VENV)/.tools pyproject.toml capi/lccl.h | editable-files
@@ -147,7 +150,7 @@ STRESS_TESTS := TestManyHosts/256|TestNoSignalComesBeforeItsData/mapped|TestConf
 # Nor in the arithmetic of Go's key exchanges and signatures. Name no package here that shares generic
 # code with others, as crypto/tls does: the linker may keep its copy, and that gives false reports.
 ARITHMETIC := crypto/ecdh $(addprefix crypto/internal/fips140/,edwards25519/... nistec/... mlkem sha3)
-RACE_TEST := GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -skip='$(STRESS_TESTS)' \
+RACE_TEST := GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -buildmode=default -skip='$(STRESS_TESTS)' \
 	$(patsubst %,-gcflags=%=-race=false,$(ARITHMETIC))
 GO_PACKAGES = $(shell go list ./...)
 GPU_PACKAGES = $(shell build/gpu-packages.sh)

@@ -13,13 +13,14 @@ export C_INCLUDE_PATH="$root/out/nvidia/cuda12"
 export LCCL_TEST_NVIDIA="${LCCL_TEST_NVIDIA:-$root/out/nvidia}"
 
 # This shares the dependencies that were compiled for the library. But cgo's output names its clone,
-# so our own packages get a flag that changes nothing but their key in Go's cache.
-trimmed="$(go env GOFLAGS) -trimpath"
-own="-gcflags=lccl/...=-D=$(echo "$root" | cksum | cut -d' ' -f1)"
+# so our own packages get a flag, -D, that changes nothing but their key in Go's cache.
+# The linter reads only their types, so they are not optimised.
+shared="$(go env GOFLAGS) -trimpath -buildmode=pie"
+own="'-gcflags=lccl/...=-N -l -dwarf=false -D=$(echo "$root" | cksum | cut -d' ' -f1)'"
 
 find . \( -name '.?*' -o -path ./out \) -prune -o -name go.mod -print | while read -r module; do
   echo "golangci-lint in $(dirname "$module")"
-  (cd "$(dirname "$module")" && GOFLAGS="$trimmed $own" "$linter" run --config "$root/.golangci.yml" ./...)
+  (cd "$(dirname "$module")" && GOFLAGS="$shared $own" "$linter" run --config "$root/.golangci.yml" ./...)
 done
 
 echo "go vet for arm64"
@@ -40,7 +41,8 @@ mkdir "$scratch/found"
 git ls-files -z --cached --others --exclude-standard |
   tar -c --null --files-from=- --ignore-failed-read | tar -x -C "$scratch/found"
 cp -a "$scratch/found" "$scratch/generated"
-GOFLAGS="$trimmed" go -C "$scratch/generated" generate ./...
+# One generator is a test, which the linter has vetted.
+GOFLAGS="$shared -vet=off" go -C "$scratch/generated" generate ./...
 if ! (cd "$scratch" && diff -ru --no-dereference found generated); then
   echo "Generated files are out of date: run go generate ./..." >&2
   exit 1

@@ -32,15 +32,15 @@ for package in $packages; do
   case $folder in
     capi | examples) continue ;; # Their tests build programs with Go.
   esac
-  # With -trimpath, these share what was compiled for the library.
-  go test -c -trimpath -vet=off -ldflags='-s -w' -o "$pack/go/$folder/tests" "./$folder"
+  # With the flags of build/lib.sh, these share what was compiled for the library.
+  go test -c -trimpath -buildmode=pie -vet=off -ldflags='-s -w' -o "$pack/go/$folder/tests" "./$folder"
   if [ -d "$folder/testdata" ]; then
     cp -R "$folder/testdata" "$pack/go/$folder"
   fi
 done
 
 # The programs have much in common, which a dictionary that spans several of them finds.
-XZ_OPT=--lzma2=preset=2,dict=64MiB tar -cJf "$pack.tar.xz" -C "$(dirname "$pack")" "$(basename "$pack")"
+XZ_OPT=--lzma2=preset=0,dict=64MiB tar -cJf "$pack.tar.xz" -C "$(dirname "$pack")" "$(basename "$pack")"
 size=$(wc -c <"$pack.tar.xz")
 if [ "$size" -gt "$largest" ]; then
   echo "$pack.tar.xz has $size bytes, and must not have more than $largest" >&2
