@@ -75,7 +75,7 @@ def test_a_sound_installation(doctor, tmp_path):
     assert "interface lo 127.0.0.1/8" in shown
     assert f"ok LCCL_HEARTBEAT_TIMEOUT 30 ok LCCL_TRACE_DIR {traces}" in shown
     assert not traces.parent.exists()
-    assert ("GPUs none" in shown) == (not torch.cuda.is_available())
+    assert ("GPUs none" in shown) == (torch.cuda.device_count() == 0)
     assert f"NCCL {tmp_path}/libnccl.so.2" in shown
     assert "ok shared memory every result was right ok loopback TCP every result was right" in shown
 
