@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import TypeVar
@@ -41,25 +42,20 @@ def run_ranks(
     import torch.distributed as dist
     from torch._C._distributed_c10d import FileStore
 
-    def as_rank(rank: int) -> Callable[[], _T]:
-        def run() -> _T:
-            loopback = {f"{library}_SOCKET_IFNAME": "lo" for library in ("LCCL", "GLOO", "NCCL")}
-            os.environ.update(settings, **loopback)
-            store = FileStore(f"/proc/self/fd/{store_file.fileno()}", count)
-            dist.init_process_group(
-                "lccl", store=store, rank=rank, world_size=count, timeout=timeout
-            )
-            result = work()
-            dist.destroy_process_group()
-            return result
-
-        return run
+    def as_rank(rank: int) -> _T:
+        loopback = {f"{library}_SOCKET_IFNAME": "lo" for library in ("LCCL", "GLOO", "NCCL")}
+        os.environ.update(settings, **loopback)
+        store = FileStore(f"/proc/self/fd/{store_file.fileno()}", count)
+        dist.init_process_group("lccl", store=store, rank=rank, world_size=count, timeout=timeout)
+        result = work()
+        dist.destroy_process_group()
+        return result
 
     limit = 2 * timeout.total_seconds() if limited else None
     try:
         # A file with no name: it opens no port, and cannot be left behind.
         with tempfile.TemporaryFile() as store_file:
-            return _run_all({f"rank {rank}": as_rank(rank) for rank in range(count)}, limit)
+            return _run_all({f"rank {n}": partial(as_rank, n) for n in range(count)}, limit)
     except FileNotFoundError as error:
         raise CommandError(f"{error.strerror}: set TMPDIR") from error
 

@@ -25,6 +25,5 @@ def run(args: argparse.Namespace) -> int:
             _trace.export(args.directory, args.perfetto)
     except (ValueError, OSError, RuntimeError) as error:
         raise CommandError(str(error).removeprefix("lccl: ")) from error
-    encoding = sys.stdout.encoding or "utf-8"  # A group's name may not fit it.
-    sys.stdout.write(explanation.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.write(explanation)
     return 0

@@ -73,38 +73,34 @@ inline Finisher copier(const at::Tensor &source, const std::vector<at::Tensor> &
   };
 }
 
-// Gives each of `tensors`, once they are reduced over the ranks, the combination of them all.
-inline Finisher combiner(const std::vector<at::Tensor> &tensors, const c10d::ReduceOp &op) {
-  using Tensor = at::Tensor;
-  Tensor (*combine)(const Tensor &, const Tensor &) = nullptr;
+using Combine = at::Tensor (*)(const at::Tensor &, const at::Tensor &);
+
+inline Combine toCombine(const c10d::ReduceOp &op) {
   switch (op.op_) {
     case c10d::ReduceOp::SUM:
-      combine = [](const Tensor &a, const Tensor &b) { return a.add(b); };
-      break;
+      return at::operator+;
     case c10d::ReduceOp::PRODUCT:
-      combine = [](const Tensor &a, const Tensor &b) { return a.mul(b); };
-      break;
+      return at::mul;
     case c10d::ReduceOp::MIN:
-      combine = [](const Tensor &a, const Tensor &b) { return a.minimum(b); };
-      break;
+      return at::minimum;
     case c10d::ReduceOp::MAX:
-      combine = [](const Tensor &a, const Tensor &b) { return a.maximum(b); };
-      break;
+      return at::maximum;
     case c10d::ReduceOp::BAND:
-      combine = [](const Tensor &a, const Tensor &b) { return a.bitwise_and(b); };
-      break;
+      return at::bitwise_and;
     case c10d::ReduceOp::BOR:
-      combine = [](const Tensor &a, const Tensor &b) { return a.bitwise_or(b); };
-      break;
+      return at::bitwise_or;
     case c10d::ReduceOp::BXOR:
-      combine = [](const Tensor &a, const Tensor &b) { return a.bitwise_xor(b); };
-      break;
+      return at::bitwise_xor;
     default:
       fail<c10::ValueError>("all_reduce: AVG and PREMUL_SUM take one tensor from each rank");
   }
-  return [tensors, combine](lccl_work work) {
+}
+
+// Gives each of `tensors`, once they are reduced over the ranks, the combination of them all.
+inline Finisher combiner(const std::vector<at::Tensor> &tensors, const c10d::ReduceOp &op) {
+  return [tensors, combine = toCombine(op)](lccl_work work) {
     WritingResult writing(tensors.front());
-    Tensor all = std::accumulate(tensors.begin() + 1, tensors.end(), tensors.front(), combine);
+    at::Tensor all = std::accumulate(tensors.begin() + 1, tensors.end(), tensors.front(), combine);
     copier(all, tensors)(work);
   };
 }

@@ -54,8 +54,7 @@ class CoreStore final : public c10d::Store {
 
  public:
   CoreStore(const std::string &url, milliseconds timeout) : c10d::Store(timeout), fromUrl_(true) {
-    requireCStrings({url});
-    perform(timeout_, [url](lccl_store &store, int64_t limit, Answer &) {
+    perform({url}, timeout_, [url](lccl_store &store, int64_t limit, Answer &) {
       return lccl_store_open(url.c_str(), 0, limit, &store);
     });
   }
@@ -64,7 +63,7 @@ class CoreStore final : public c10d::Store {
   // keep the group, and can shrink it together, that failure is left for the store's first use.
   CoreStore(lccl_group group, milliseconds timeout) : c10d::Store(timeout) {
     try {
-      perform(timeout_, [group](lccl_store &store, int64_t, Answer &) {
+      perform({}, timeout_, [group](lccl_store &store, int64_t, Answer &) {
         return lccl_store_create_in_group(group, &store);
       });
     } catch (const c10::DistError &) {
@@ -87,16 +86,14 @@ class CoreStore final : public c10d::Store {
   c10::intrusive_ptr<c10d::Store> clone() override { return c10::make_intrusive<CoreStore>(*this); }
 
   void set(const std::string &key, const Bytes &value) override {
-    requireCStrings({key});
-    perform(timeout_, [key, value](lccl_store store, int64_t limit, Answer &) {
+    perform({key}, timeout_, [key, value](lccl_store store, int64_t limit, Answer &) {
       return lccl_store_set(store, key.c_str(), value.data(), value.size(), limit);
     });
   }
 
   // torch's default is built on compareSet, and takes an equal value of another's for its own.
   void append(const std::string &key, const Bytes &value) override {
-    requireCStrings({key});
-    perform(timeout_, [key, value](lccl_store store, int64_t limit, Answer &) {
+    perform({key}, timeout_, [key, value](lccl_store store, int64_t limit, Answer &) {
       return lccl_store_append(store, key.c_str(), value.data(), value.size(), limit);
     });
   }
@@ -113,7 +110,6 @@ class CoreStore final : public c10d::Store {
   bool hasExtendedApi() const override { return true; }
 
   Bytes get(const std::string &key) override {
-    requireCStrings({key});
     auto call = [key](lccl_store store, int64_t limit, Answer &answer) {
       void *data = nullptr;
       size_t length = 0;
@@ -121,12 +117,11 @@ class CoreStore final : public c10d::Store {
       answer.take(data, length);
       return status;
     };
-    return perform(timeout_, call).value.value_or(Bytes());
+    return perform({key}, timeout_, call).value.value_or(Bytes());
   }
 
   // Like torch's stores, answers with `expected` for a key that stays absent.
   Bytes compareSet(const std::string &key, const Bytes &expected, const Bytes &desired) override {
-    requireCStrings({key});
     auto call = [key, expected, desired](lccl_store store, int64_t limit, Answer &answer) {
       void *data = nullptr;
       size_t length = 0;
@@ -136,38 +131,34 @@ class CoreStore final : public c10d::Store {
       answer.take(data, length);
       return status;
     };
-    return perform(timeout_, call).value.value_or(expected);
+    return perform({key}, timeout_, call).value.value_or(expected);
   }
 
   int64_t add(const std::string &key, int64_t delta) override {
-    requireCStrings({key});
     auto call = [key, delta](lccl_store store, int64_t limit, Answer &answer) {
       return lccl_store_add(store, key.c_str(), delta, limit, &answer.sum);
     };
-    return perform(timeout_, call).sum;
+    return perform({key}, timeout_, call).sum;
   }
 
   bool deleteKey(const std::string &key) override {
-    requireCStrings({key});
     auto call = [key](lccl_store store, int64_t limit, Answer &answer) {
       return lccl_store_delete(store, key.c_str(), limit, &answer.flag);
     };
-    return perform(timeout_, call).flag != 0;
+    return perform({key}, timeout_, call).flag != 0;
   }
 
   bool check(const Keys &keys) override {
-    requireCStrings(keys);
     auto call = [keys](lccl_store store, int64_t limit, Answer &answer) {
       return lccl_store_check(store, pointers(keys).data(), keys.size(), limit, &answer.flag);
     };
-    return perform(timeout_, call).flag != 0;
+    return perform(keys, timeout_, call).flag != 0;
   }
 
   void wait(const Keys &keys) override { wait(keys, timeout_); }
 
   void wait(const Keys &keys, const milliseconds &timeout) override {
-    requireCStrings(keys);
-    perform(timeout, [keys](lccl_store store, int64_t limit, Answer &) {
+    perform(keys, timeout, [keys](lccl_store store, int64_t limit, Answer &) {
       return lccl_store_wait(store, pointers(keys).data(), keys.size(), limit);
     });
   }
@@ -194,7 +185,9 @@ class CoreStore final : public c10d::Store {
   }
 
   // Any call can hang on a silent server, and a second try of add might add twice.
-  Answer perform(milliseconds timeout, Call call) {
+  // `texts` are what `call` gives lccl as C strings.
+  Answer perform(const Keys &texts, milliseconds timeout, Call call) {
+    requireCStrings(texts);
     if (failure_) {
       std::rethrow_exception(failure_);
     }

@@ -75,12 +75,6 @@ class DeviceWork final : public Part {
   bool isSuccess() const override { return !exception(); }
   std::exception_ptr exception() const override { return latest().exception(); }
 
-  bool wait(milliseconds timeout = kNoTimeout) override {
-    waitUntil(Deadline(timeout));
-    synchronize();
-    return true;
-  }
-
   void waitUntil(const Deadline &deadline) override {
     if (blocking_ || deadline.limited()) {
       WithoutGil released;

@@ -13,9 +13,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <optional>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -240,25 +242,21 @@ py::object message(py::handle group, py::handle tensor, py::handle globalRank, p
   return target.submit(request.peer(*peer, *number), Py_False);
 }
 
-template <typename... Arguments, size_t... at>
-py::object apply(py::object (*function)(Arguments...), PyObject *const *arguments, Py_ssize_t count,
-                 std::index_sequence<at...>) {
-  if (count != sizeof...(at)) {
+template <typename... Handles>
+py::object apply(py::object (*function)(Handles...), PyObject *const *arguments, Py_ssize_t count) {
+  std::array<py::handle, sizeof...(Handles)> handles;
+  if (count != sizeof...(Handles)) {
     throw py::type_error("wrong number of arguments");
   }
-  return function(arguments[at]...);
-}
-
-template <typename... Arguments>
-auto positionsOf(py::object (*)(Arguments...)) {
-  return std::index_sequence_for<Arguments...>();
+  std::copy_n(arguments, handles.size(), handles.begin());
+  return std::apply(function, handles);
 }
 
 // pybind11's own dispatch of a function's arguments would be a sixth of a small call.
 template <auto function>
 PyObject *enter(PyObject *, PyObject *const *arguments, Py_ssize_t count) {
   try {
-    return apply(function, arguments, count, positionsOf(function)).release().ptr();
+    return apply(function, arguments, count).release().ptr();
   } catch (py::error_already_set &error) {
     error.restore();
   } catch (const py::builtin_exception &error) {

@@ -46,7 +46,7 @@ inline void bindWindows(pybind11::module_ &module) {
 
   module.def("permute", [](Backend &backend, const at::Tensor &output, const at::Tensor &input,
                            std::optional<int> source, const std::vector<int> &targets, bool async) {
-    return permute(*backend.sharedGroup(), output, input, source, targets, async);
+    return permute(backend.group(), output, input, source, targets, async);
   });
 }
 

@@ -116,6 +116,12 @@ class Part : public c10d::Work {
  public:
   using c10d::Work::Work;
 
+  bool wait(milliseconds timeout = kNoTimeout) override {
+    waitUntil(Deadline(timeout));
+    synchronize();
+    return true;
+  }
+
   // The half of wait() that can hold up the host. The other is synchronize().
   virtual void waitUntil(const Deadline &deadline) = 0;
 
@@ -213,12 +219,6 @@ class Work final : public Part {
     fetchOutcome();
     std::lock_guard lock(mutex_);
     return exception_;
-  }
-
-  bool wait(milliseconds timeout = kNoTimeout) override {
-    waitUntil(Deadline(timeout));
-    synchronize();
-    return true;
   }
 
   void waitUntil(const Deadline &deadline) override {
