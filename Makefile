@@ -26,7 +26,7 @@ TORCH_REQUIREMENT := $(if $(TORCH_RELEASE),torch==$(TORCH_RELEASE).*,torch>=2.11
 LIBRARY := out/liblccl.so
 GPU_PACK := out/lccl-gpu-tests
 # Starts a command that runs tests. It finds the redis-server that build/redis.sh unpacks.
-# With the flags of build/lib.sh, the programs that tests build share what was compiled for the library.
+# With -trimpath and as PIE, tests and the programs that they build share what was compiled for the library.
 TESTING := PATH="$$PATH:$(CURDIR)/out/redis/bin" LCCL_TEST_PYTHON="$(abspath $(BIN))/python" \
 	GOFLAGS="$$(go env GOFLAGS) -trimpath -buildmode=pie"
 

@@ -32,7 +32,7 @@ for package in $packages; do
   case $folder in
     capi | examples) continue ;; # Their tests build programs with Go.
   esac
-  # With the flags of build/lib.sh, these share what was compiled for the library.
+  # With -trimpath and as PIE, these share what was compiled for the library.
   go test -c -trimpath -buildmode=pie -vet=off -ldflags='-s -w' -o "$pack/go/$folder/tests" "./$folder"
   if [ -d "$folder/testdata" ]; then
     cp -R "$folder/testdata" "$pack/go/$folder"

@@ -28,8 +28,8 @@ type subgroups struct {
 }
 
 // Subgroup returns a new group of members, which are ranks of g, in that order. Only they call it,
-// all with the same name, and all with a store or all without. Options that are zero are
-// taken from g; the backend always is.
+// all with the same name, and all with a store or all without. Options that are zero, but for
+// NCCL, are taken from g; the backend always is.
 //
 // The members need no store, and a subgroup that cannot be made does not fail g. Those on several hosts
 // use g's messages. If g has failed, they meet in s unless that is nil.
