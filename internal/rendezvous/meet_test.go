@@ -193,7 +193,7 @@ func TestMeetAfterACrashAtAnyPoint(t *testing.T) {
 }
 
 func TestMeetPassesOverAnUnreadableLeader(t *testing.T) {
-	for _, value := range []string{"", "\x01 from the first release", `{"Version":4,"Size":2}`} {
+	for _, value := range []string{"", "\x01 from the first release", fmt.Sprintf(`{"Version":%d,"Size":2}`, version+1)} {
 		s := store.NewMemory()
 		require.NoError(t, s.Set(t.Context(), "meet/leader", []byte(value)))
 		_, err := attend(within(t, brief/3), s, 100, 1, 2)
@@ -354,7 +354,7 @@ func TestARankThatWaitsForAnotherIsNotBlamed(t *testing.T) {
 func FuzzDecode(f *testing.F) {
 	f.Add(message{Size: 2, Entries: map[int]entry{1: {Value: []byte("1"), PublicKey: []byte{1}}}, SealedID: []byte("id")}.encode())
 	f.Add(message{Size: 2, Conflict: &conflict{Rank: 2, Size: 3, Absent: []int{1}}}.encode())
-	f.Add([]byte(`{"Version":3,"Size":1,"Entries":{"-1":{}}}`))
+	f.Add([]byte(`{"Version":4,"Size":1,"Entries":{"-1":{}}}`))
 	key, err := kem.GenerateKey()
 	require.NoError(f, err)
 	f.Fuzz(func(t *testing.T, data []byte) {

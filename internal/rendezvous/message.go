@@ -9,7 +9,7 @@ import (
 )
 
 // version is that of this protocol. The first two were binary, and began with their number.
-const version = 3
+const version = 4
 
 // A message is any value in the store, but for the counters. Its key says what it means.
 type message struct {

@@ -15,14 +15,15 @@ import (
 // encrypts the id under a random key, and that key to each other rank's public key (RFC 9180).
 // A sealed id is the encrypted keys in the order of the ranks, then the encrypted id.
 const (
-	publicKeyBytes = 32
+	publicKeyBytes = 65
 	keyBytes       = 16
 	tagBytes       = 16
 	sealedKeyBytes = publicKeyBytes + keyBytes + tagBytes
 	sealingInfo    = "lccl clique id"
 )
 
-var kem = hpke.DHKEM(ecdh.X25519())
+// In Go, P-256 makes a key several times as fast as X25519 does, and rank 0 makes one for each rank.
+var kem = hpke.DHKEM(ecdh.P256())
 
 // seal encrypts id for every rank of a result but 0.
 func seal(id backends.UniqueID, result message) ([]byte, error) {

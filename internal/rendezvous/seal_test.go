@@ -94,7 +94,7 @@ func TestAnAlteredHelloIsRefused(t *testing.T) {
 }
 
 func TestAnUnusablePublicKeyNamesItsRank(t *testing.T) {
-	_, err := seal([]byte("id"), message{Size: 2, Entries: map[int]entry{1: {PublicKey: make([]byte, publicKeyBytes)}}}) // all zeros is a point of small order
+	_, err := seal([]byte("id"), message{Size: 2, Entries: map[int]entry{1: {PublicKey: make([]byte, publicKeyBytes)}}}) // all zeros is no point of the curve
 	var fault *backends.Fault
 	require.ErrorAs(t, err, &fault)
 	require.Equal(t, []int{1}, fault.Ranks)
