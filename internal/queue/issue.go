@@ -17,7 +17,7 @@ import (
 func (q *Queue) Issue(op *backends.Op, terms Terms, synchronous bool) (*Task, error) {
 	if synchronous && terms.Ended == nil {
 		if call, ok := fastpath.Of(op, q.size); ok {
-			return q.run(call, op.Out.Flat(), op.In.Flat(), &terms)
+			return q.run(&call, op.Out.Flat(), op.In.Flat(), &terms)
 		}
 	}
 	from := originIn(q)
@@ -28,12 +28,13 @@ func (q *Queue) Issue(op *backends.Op, terms Terms, synchronous bool) (*Task, er
 
 // Run is a synchronous [Queue.Issue] of a valid call, whose buffers have its sizes.
 func (q *Queue) Run(call fastpath.Call, out, in []byte) (*Task, error) {
-	return q.run(call, out, in, nil)
+	return q.run(&call, out, in, nil)
 }
 
 // run tries the fast path, as a task would cost as much as a small operation itself. If a peer has not arrived within a few
 // microseconds, nothing has been written, but the operation may have begun. So mu is held until it has been issued as usual.
-func (q *Queue) run(call fastpath.Call, out, in []byte, terms *Terms) (*Task, error) {
+// Call is a pointer so that all the arguments fit in registers, which saves a fifteenth of the time.
+func (q *Queue) run(call *fastpath.Call, out, in []byte, terms *Terms) (*Task, error) {
 	var done bool
 	q.mu.Lock()
 	switch {
@@ -41,40 +42,50 @@ func (q *Queue) run(call fastpath.Call, out, in []byte, terms *Terms) (*Task, er
 	case call.Kind == backends.Send:
 		done = q.trySend(call, in)
 	case call.Kind == backends.Recv:
-		q.recorder.Draft(0, call, len(in), len(out))
-		done = q.fastPath.Recv(call, out)
+		done = q.tryRecv(call, out)
 	default:
 		done = q.tryCollective(call, out, in)
 	}
 	if !done {
 		return q.runAsUsual(call, out, in, terms)
 	}
-	q.recorder.Commit()
 	q.mu.Unlock()
 	return nil, nil
 }
 
 func (q *Queue) hasFastPath() bool { return q.fastPath != nil && q.refusal == nil && !q.leaving.Load() }
 
-// trySend is tryCollective for a send. The record is written once the message is on its way.
-func (q *Queue) trySend(call fastpath.Call, in []byte) bool {
-	done := q.fastPath.Send(call, in)
-	q.recorder.Draft(0, call, len(in), 0)
+// trySend is tryCollective for a send. The clock is read once the message is on its way.
+func (q *Queue) trySend(call *fastpath.Call, in []byte) bool {
+	done := q.fastPath.Send(*call, in)
+	if done {
+		q.recorder.Instant(q.recorder.Now(), 0, call, len(in), 0)
+	}
 	return done
 }
 
-// tryCollective reports whether the fast path has finished call. Its record is then to be committed.
-func (q *Queue) tryCollective(call fastpath.Call, out, in []byte) bool {
-	if call.Part > q.fastPathLimit || entered.count.Load() != 0 || !q.order.freeAt(len(q.order.turns)) || !q.fastPath.Publish(q.numbered+1, call, in) {
+// tryRecv is tryCollective for a receive. The clock is read while the message may still be on its way.
+func (q *Queue) tryRecv(call *fastpath.Call, out []byte) bool {
+	at := q.recorder.Now()
+	done := q.fastPath.Recv(*call, out)
+	if done {
+		q.recorder.Instant(at, 0, call, 0, len(out))
+	}
+	return done
+}
+
+// tryCollective reports whether the fast path has finished call, and if so records it.
+func (q *Queue) tryCollective(call *fastpath.Call, out, in []byte) bool {
+	if call.Part > q.fastPathLimit || entered.count.Load() != 0 || !q.order.freeAt(len(q.order.turns)) || !q.fastPath.Publish(q.numbered+1, *call, in) {
 		return false
 	}
-	// The record is written while the rank would only be waiting.
-	q.recorder.Draft(q.numbered+1, call, len(in), len(out))
+	at := q.recorder.Now() // the rank would only be waiting
 	if !q.fastPath.Finish(out, in) {
 		return false
 	}
 	q.issued++
 	q.numbered++
+	q.recorder.Instant(at, q.numbered, call, len(in), len(out))
 	return true
 }
 
@@ -85,12 +96,10 @@ func (q *Queue) Start(call fastpath.Call, out, in []byte) (t *Task, seq uint64, 
 	switch {
 	case !q.hasFastPath():
 	case call.Kind == backends.Send:
-		if q.trySend(call, in) {
-			q.recorder.Commit()
+		if q.trySend(&call, in) {
 			return nil, 0, nil
 		}
-	case q.order.claims.expectsClaim(len(in)) && q.tryCollective(call, out, in):
-		q.recorder.Commit()
+	case q.order.claims.expectsClaim(len(in)) && q.tryCollective(&call, out, in):
 		return nil, q.numbered, nil
 	}
 	op := call.Op(out, in)
@@ -99,7 +108,7 @@ func (q *Queue) Start(call fastpath.Call, out, in []byte) (t *Task, seq uint64, 
 }
 
 // runAsUsual releases mu. It is a function of its own to keep run's frame small.
-func (q *Queue) runAsUsual(call fastpath.Call, out, in []byte, terms *Terms) (*Task, error) {
+func (q *Queue) runAsUsual(call *fastpath.Call, out, in []byte, terms *Terms) (*Task, error) {
 	defer q.mu.Unlock()
 	op := call.Op(out, in)
 	return q.issue(&op, *cmp.Or(terms, &Terms{}), originIn(q), true)

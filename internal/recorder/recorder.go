@@ -28,13 +28,10 @@ func (l Label) Name(kind backends.Kind) string {
 	return [...]string{Split: "split", CreateWindow: "create_window", Permute: "permute"}[l]
 }
 
-// slots has one more than the records that are kept, for a draft.
-const slots = trace.Capacity + 1
-
 // A Recorder is one ring.
 type Recorder struct {
 	clock *clock.Ticker
-	ring  *[slots]record // nil until the first operation
+	ring  *[trace.Capacity]record // nil until the first operation
 	count uint64
 	counters
 }
@@ -74,32 +71,24 @@ func (r *Recorder) Now() clock.Tick { return r.clock.Now() }
 // Count returns how many records have been made.
 func (r *Recorder) Count() uint64 { return r.count }
 
-// spare returns the slot that the next record takes.
-func (r *Recorder) spare() *record {
-	if r.ring == nil {
-		r.ring = new([slots]record)
-	}
-	return &r.ring[r.count%slots]
-}
-
 func (r *Recorder) next() *record {
-	to := r.spare()
+	if r.ring == nil {
+		r.ring = new([trace.Capacity]record)
+	}
 	r.count++
-	return to
+	return &r.ring[(r.count-1)%trace.Capacity]
 }
 
-// Draft writes the record of an operation that may take too little time to be worth a
-// second look at the clock. It counts only if Commit comes before any other record.
-func (r *Recorder) Draft(seq uint64, call fastpath.Call, inBytes, outBytes int) {
-	to, at := r.spare(), r.Now()
-	*to = record{}
+// Instant records an operation that has succeeded in too little time to be worth a second look at the clock.
+func (r *Recorder) Instant(at clock.Tick, seq uint64, call *fastpath.Call, inBytes, outBytes int) {
+	to := r.next()
 	to.issued, to.started, to.ended, to.seq = at, at, at, seq
-	to.inBytes, to.outBytes, to.peer, to.tag = inBytes, outBytes, int32(call.Peer), call.Tag
+	to.inBytes, to.outBytes, to.tag = inBytes, outBytes, call.Tag
+	to.peer, to.laggard = int32(call.Peer), 0
 	to.kind, to.dtype, to.reduce = call.Kind, call.DType, call.Reduce
+	to.label, to.failed, to.unawaited = 0, false, false
+	r.finished(to)
 }
-
-// Commit keeps the Draft.
-func (r *Recorder) Commit() { r.finished(r.next()) }
 
 // Issue records an operation that has to wait for its start.
 func (r *Recorder) Issue(e *Entry) {
@@ -162,7 +151,7 @@ func (r *Recorder) of(e *Entry) *record {
 	if r.count-e.ticket > trace.Capacity {
 		return r.add(e)
 	}
-	return &r.ring[e.ticket%slots]
+	return &r.ring[e.ticket%trace.Capacity]
 }
 
 // Totals returns those of the operations that have been used, by name.

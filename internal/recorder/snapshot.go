@@ -21,7 +21,7 @@ func (r *Recorder) Snapshot(depth int) Snapshot {
 	held := int(min(r.count, trace.Capacity))
 	s := Snapshot{make([]record, 0, min(held, max(depth, 0))), r.clock.Calendar()}
 	for i := range held {
-		if from := &r.ring[(r.count-1-uint64(i))%slots]; i < depth || from.ended == 0 {
+		if from := &r.ring[(r.count-1-uint64(i))%trace.Capacity]; i < depth || from.ended == 0 {
 			s.records = append(s.records, *from)
 		}
 	}

@@ -26,6 +26,11 @@ func vendor() uint32
 //go:noescape
 func Claim(b []byte)
 
+// Fetch starts to fetch b's cache lines for reading.
+//
+//go:noescape
+func Fetch(b []byte)
+
 // Stream is copy, between slices of one length that do not overlap, that writes
 // past the caches. So it need not fetch dst first, from memory or from another core.
 func Stream(dst, src []byte) {

@@ -15,6 +15,21 @@ test:
 	JB   line
 	RET
 
+TEXT ·Fetch(SB), NOSPLIT, $0-24
+	MOVQ b_base+0(FP), AX
+	MOVQ b_len+8(FP), CX
+	ADDQ AX, CX
+	JMP  test
+
+line:
+	PREFETCHT0 (AX)
+	ADDQ       $64, AX
+
+test:
+	CMPQ AX, CX
+	JB   line
+	RET
+
 #define BLOCK(at) \
 	VMOVDQU  (at)(SI), Y0    \
 	VMOVDQU  (at+32)(SI), Y1 \

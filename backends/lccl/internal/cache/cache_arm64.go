@@ -8,6 +8,9 @@ const SharingIsDear = false
 // Claim does nothing here.
 func Claim([]byte) {}
 
+// Fetch does nothing here.
+func Fetch([]byte) {}
+
 // Stream is copy. These cores notice a run of stores by themselves.
 func Stream(dst, src []byte) { copy(dst, src) }
 

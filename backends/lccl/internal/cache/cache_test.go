@@ -25,6 +25,7 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 		for _, copyBy := range []func(dst, src []byte){Stream, Keep, copier.Copy, take} {
 			got, want := make([]byte, size+400), make([]byte, size+400)
 			Claim(got)
+			Fetch(source[from:][:size])
 			copyBy(got[to:][:size], source[from:][:size])
 			copy(want[to:], original[from:][:size])
 			require.True(t, bytes.Equal(want, got), "%d bytes from %d to %d", size, from, to)

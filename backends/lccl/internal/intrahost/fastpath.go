@@ -38,6 +38,8 @@ type layout struct {
 	table []int64
 	// The next call will probably write the same: so much of the header's body, and these bytes of the slot.
 	inBody, slotFrom, slotTo int
+	// A pair of ranks fetches these ahead, so that the flag crosses while the clock is read, and the part does not wait for it.
+	peersFlag, peersPart []byte
 }
 
 // A post is a part of In, and the shared memory that it goes to.
@@ -105,6 +107,12 @@ func (s *Lockstep) layOut(k *layout, call fastpath.Call) bool {
 			from, to = min(from, at), max(to, at+part)
 		}
 	}
+	if s.n == 2 && part < s.tuning.Taken {
+		header := bus.Draft.Headers[1-s.me]
+		if k.peersFlag, k.peersPart = header.Memory(0), k.sources[1-s.me]; s.inHeaders && k.peersPart != nil {
+			k.peersPart = header.Memory(size)
+		}
+	}
 	if s.inHeaders {
 		k.inBody = to
 	} else if !k.takes || s.n > 2 || traits.HasPeer { // or else this rank has those lines, having taken them
@@ -143,6 +151,11 @@ func (s *Lockstep) Publish(seq uint64, call fastpath.Call, in []byte) bool {
 		draft.Headers[s.me].Notes = k.notes
 	}
 	s.bus.Open(shm.Fingerprint{Seq: uint32(seq), Call: k.terms.Call, Count: k.terms.Count})
+	cache.Fetch(k.peersFlag)
+	// The next operation's stores need not then wait for other cores.
+	if cache.Claim(s.bus.Draft.Headers[s.me].Memory(k.inBody)); k.slotTo > 0 {
+		cache.Claim(s.bus.Draft.Slots[s.me][k.slotFrom:k.slotTo])
+	}
 	s.published = true
 	return true
 }
@@ -151,10 +164,7 @@ func (s *Lockstep) Publish(seq uint64, call fastpath.Call, in []byte) bool {
 func (s *Lockstep) Finish(out, in []byte) bool {
 	bus := s.bus
 	k := &s.layouts[bus.Latest.Index]
-	// The next operation's stores need not then wait for other cores.
-	if cache.Claim(bus.Draft.Headers[s.me].Memory(k.inBody)); k.slotTo > 0 {
-		cache.Claim(bus.Draft.Slots[s.me][k.slotFrom:k.slotTo])
-	}
+	cache.Fetch(k.peersPart)
 	if !bus.SpinUntilAlike() || len(k.table) > 0 && !s.partsAreEven(k) {
 		return false
 	}

@@ -16,6 +16,8 @@ type Round struct {
 	Slots   [][]byte
 	// whole is set if the round was all of its operation.
 	whole bool
+	// swapped is the same round with its two slots exchanged, if there are just two.
+	swapped *Round
 }
 
 // Arrangements counts each round twice, since a pair of ranks swaps its slots; see [Bus].
@@ -75,6 +77,9 @@ func newBus(m *Member, start int) Bus {
 			all[i].Headers = append(all[i].Headers, at[Header](s.memory, header))
 			all[i].Tables = append(all[i].Tables, unsafe.Slice(table, 2*s.Ranks+1))
 			all[i].Slots = append(all[i].Slots, s.memory[start+s.slots+rank*s.slotsSize+i*s.SlotSize:][:s.SlotSize:s.SlotSize])
+		}
+		if r := &all[i]; s.Ranks == 2 {
+			r.swapped = &Round{Index: i + Rounds, Headers: r.Headers, Tables: r.Tables, Slots: [][]byte{r.Slots[1], r.Slots[0]}, swapped: r}
 		}
 	}
 	return Bus{
@@ -142,8 +147,8 @@ func (b *Bus) publish(terms *Fingerprint) {
 		m.wakeRound()
 	}
 	b.Latest.whole, b.Previous.whole = terms != nil, b.Previous.whole && terms != nil
-	if d := b.Draft; d.whole && len(d.Slots) == 2 {
-		d.Slots[0], d.Slots[1], d.Index = d.Slots[1], d.Slots[0], (d.Index+Rounds)%Arrangements
+	if d := b.Draft; d.whole && d.swapped != nil {
+		b.Draft = d.swapped
 	}
 }
 
