@@ -1,8 +1,3 @@
-// Command capi is liblccl.so, built by build/lib.sh. It translates between
-// lccl.h and the Go packages, and decides nothing.
-//
-// The functions of lccl.h are written in C, and call the lcclgo_ functions here.
-// C holds integer handles, never Go pointers, and no panic leaves an export.
 package main
 
 // #include <stdlib.h>

@@ -1,4 +1,3 @@
-// Package store is where the ranks of a job meet before they are connected.
 package store
 
 import (

@@ -1,8 +1,3 @@
-// Package nccl is the backend for GPU memory that runs operations with NVIDIA's NCCL.
-// It opens the library at first use, and takes torch's copy where there is one.
-//
-// Reductions are NCCL's own: their order is not the ranks', narrow floats are rounded
-// at each step, and a minimum or maximum may pass over a NaN.
 package nccl
 
 import (

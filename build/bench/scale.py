@@ -3,6 +3,7 @@
 Usage: torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 build/bench/scale.py
 """
 
+import argparse
 import os
 import statistics
 import time
@@ -72,17 +73,15 @@ def time_sum(tensor: torch.Tensor, group: dist.ProcessGroup) -> float:
     return took
 
 
-def main() -> None:
-    """Take turns between whatever is compared, and print the medians."""
-    for setting in ("GLOO_SOCKET_IFNAME", "LCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(setting, "lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("lccl")
-
-    rounds = [[time_new_group(backend) for backend in ("lccl", "gloo")] for _ in range(41)]
+def compare_new_groups() -> None:
+    """Print the median time of a new group on each backend. They take turns."""
+    rounds = [[time_new_group(backend) for backend in ("lccl", "gloo")] for _ in range(101)]
     ours, gloo = map(statistics.median, zip(*rounds, strict=True))
     say(f"a new group and its first all_reduce: lccl {ours:.2f} ms, Gloo {gloo:.2f} ms")
 
+
+def compare_sizes() -> None:
+    """Print the median times of a huge all_reduce and a large one, and the memory that they add."""
     huge, large = torch.ones(2048 * MIB // 4), torch.ones(200 * MIB // 4)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = memory_mib("VmRSS")
@@ -92,6 +91,23 @@ def main() -> None:
     long, short = map(statistics.median, zip(*rounds, strict=True))
     say(f"all_reduce of 2 GiB: {long:.0f} ms, {long / short:.1f} times 200 MiB's {short:.1f} ms")
     say(f"memory added to a rank by the group and those operations: {added:.1f} MiB at the peak")
+
+
+def main() -> None:
+    """Run as one rank."""
+    parser = argparse.ArgumentParser(description="Time a new group, and a 2 GiB all_reduce.")
+    add = parser.add_argument
+    add("--default", choices=["lccl", "gloo"], default="lccl", help="the default group's backend")
+    add("--groups", action="store_true", help="leave out the large all_reduce")
+    args = parser.parse_args()
+    if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+        for setting in ("GLOO_SOCKET_IFNAME", "LCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(setting, "lo")
+    torch.set_num_threads(1)
+    dist.init_process_group(args.default)
+    compare_new_groups()
+    if not args.groups:
+        compare_sizes()
     dist.destroy_process_group()
 
 
