@@ -21,6 +21,9 @@ type attempt struct {
 	rank, size int
 	number     int64
 	round      int // 0 or 1
+	// patience is how long this rank leaves a result alone while it has yet to contribute. Most stores
+	// are polled, one call at a time, so reading it would hold up the contribution by a round trip or more.
+	patience time.Duration
 	// doubt is what this rank has seen that would explain a timeout, unless it was left by an earlier job.
 	doubt string
 }
@@ -72,8 +75,12 @@ func (a *attempt) children(rank int) (children []int) {
 // run calls try in each attempt in which this rank gets its seat, until one is not closed.
 func (a *attempt) run(ctx context.Context, try func() error) error {
 	for seated, unreadable := false, false; ; {
-		a.round = 0
+		began := time.Now()
 		claims, err := a.store.Add(ctx, a.seatKey(a.rank), 1)
+		a.round, a.patience = 0, min(10*time.Millisecond+5*time.Since(began), time.Second)
+		if deadline, limited := ctx.Deadline(); limited {
+			a.patience = min(a.patience, time.Until(deadline)/8)
+		}
 		switch {
 		case err != nil:
 			return err
@@ -158,10 +165,6 @@ func (a *attempt) report(ctx context.Context, own entry, complete func(*message)
 	return a.store.Set(ctx, a.reportKey(a.rank), branch.encode())
 }
 
-// readAnywayAfter is how long a rank leaves the result alone while it has yet to contribute.
-// Most stores are polled, one call at a time, so reading it would hold up the contribution.
-const readAnywayAfter = 10 * time.Millisecond
-
 // gather runs contribute, and returns the round's result. That ends a contribution which is waiting for a dead rank.
 func (a *attempt) gather(ctx context.Context, contribute func(context.Context) error) (result message, err error) {
 	during, cancel := context.WithCancelCause(ctx)
@@ -171,7 +174,7 @@ func (a *attempt) gather(ctx context.Context, contribute func(context.Context) e
 			err = context.Cause(during)
 		}
 	})
-	defer time.AfterFunc(readAnywayAfter, read).Stop()
+	defer time.AfterFunc(a.patience, read).Stop()
 	if failure := contribute(during); failure != nil {
 		cancel(failure)
 	}
