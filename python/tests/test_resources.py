@@ -34,10 +34,10 @@ def limited(what, amount):
         resource.setrlimit(what, before)
 
 
-def out_of_descriptors():
+def out_of_descriptors(spare=0):
     """Unlike a limit of 0, this leaves poll working, which takes no more than the limit."""
     os.close(lowest_free := os.dup(0))
-    return limited(resource.RLIMIT_NOFILE, lowest_free)
+    return limited(resource.RLIMIT_NOFILE, lowest_free + spare)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,29 @@ def test_a_call_that_cannot_be_taken_fails_only_its_own_group(job, source):
         time.sleep(1.5)
     job.meet("failed")
     assert_usable()
+
+
+def writes_made():
+    return int(Path("/proc/self/io").read_text().split("syscw:")[1].split()[0])
+
+
+@on_ranks(2, over=["tcp"], init=False)
+def test_a_link_that_lacks_a_descriptor_waits_for_it_without_spinning(job):
+    job.init(store=job.tcp_store())
+    assert_usable()
+    tensor = torch.full((1,), float(job.rank))
+    if job.rank == 0:
+        job.expect("limited")
+        dist.send(tensor, 1)
+        return
+    before = writes_made()
+    with out_of_descriptors(spare=1):  # Enough to take a call, but not to keep it.
+        job.announce("limited")
+        time.sleep(1.5)
+    writes = writes_made() - before
+    dist.recv(tensor, 0)
+    assert tensor.item() == 0
+    assert writes < 200  # A handshake takes a few, and the pauses between calls double.
 
 
 def status_field(name):

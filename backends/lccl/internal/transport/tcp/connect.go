@@ -119,7 +119,10 @@ func (l *Link) answer(conn *session.Conn) {
 		defer l.mu.Unlock()
 		if !l.up {
 			l.suspend(err)
-			l.announceChange() // a knock that waits for this call would otherwise wait in vain
+			// A knock that waits for this call would otherwise wait in vain. But the next call would lack a descriptor too.
+			if !errors.Is(err, errNoDescriptor) {
+				l.announceChange()
+			}
 		}
 	}
 }

@@ -24,10 +24,11 @@ type position struct {
 const mostSalvaged = 1 << 20
 
 var (
-	errHasRoom    = errors.New("the reader has room again")
-	errPreferred  = errors.New("a preferred route works again")
-	errKnocked    = errors.New("the peer has lost the connection")
-	errSuperseded = errors.New("a later call has taken the link")
+	errHasRoom      = errors.New("the reader has room again")
+	errNoDescriptor = errors.New("this process has no descriptor for the connection")
+	errPreferred    = errors.New("a preferred route works again")
+	errKnocked      = errors.New("the peer has lost the connection")
+	errSuperseded   = errors.New("a later call has taken the link")
 )
 
 // resumption is the part of a Link that replaces its connection. The link's lock guards it.
@@ -77,7 +78,7 @@ func (l *Link) swapPositions(conn *session.Conn, attempt int) error {
 	s, err := newSocket(conn, l.isCaller())
 	if err != nil {
 		l.failIfNeeded(err)
-		return err
+		return errNoDescriptor
 	}
 	l.replacing.Lock()
 	defer l.replacing.Unlock()
