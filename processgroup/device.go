@@ -61,7 +61,7 @@ func (g *Group) attachedDevices() []*device {
 func (g *Group) ConnectDevice(ctx context.Context, ordinal int) error {
 	d, err := g.onDevice(ordinal)
 	if err != nil {
-		return g.opError("connect", 0, err)
+		return g.opError("connect", err)
 	}
 	err = d.queue.Holding(func() error {
 		ctx, cancel := context.WithTimeout(ctx, g.Timeout())

@@ -43,11 +43,11 @@ func (e *OpError) Error() string {
 	return text.String()
 }
 
-func (g *Group) opError(op string, seq uint64, err error) error {
-	return g.describe(g.name, op, seq, err)
+func (g *Group) opError(op string, err error) error {
+	return g.describe(g.name, op, 0, err)
 }
 
-// describe is opError for one of g's queues. A GPU's has a name of its own.
+// describe is opError for one of g's queues, where operations have numbers. A GPU's has a name of its own.
 func (g *Group) describe(queue, op string, seq uint64, cause error) error {
 	return &OpError{Group: queue, Rank: g.rank, Op: op, Seq: seq, Err: cause, globalRanks: g.globalRanks}
 }

@@ -3,7 +3,7 @@ package processgroup
 // Err returns the failure that has ended the group, or nil.
 func (g *Group) Err() error {
 	if err := g.comm.Err(); err != nil {
-		return g.queue.Told(g.opError("check", 0, g.queue.Fail(err)))
+		return g.queue.Told(g.opError("check", g.queue.Fail(err)))
 	}
 	return nil
 }

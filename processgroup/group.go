@@ -161,7 +161,7 @@ func (g *Group) Timeout() time.Duration { return time.Duration(g.timeout.Load())
 // SetTimeout sets the timeout of the operations issued from now on.
 func (g *Group) SetTimeout(timeout time.Duration) error {
 	if timeout <= 0 {
-		return g.opError("set_timeout", 0, invalidf("the timeout must be positive, not %v", timeout))
+		return g.opError("set_timeout", invalidf("the timeout must be positive, not %v", timeout))
 	}
 	g.timeout.Store(int64(timeout))
 	return nil

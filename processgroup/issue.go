@@ -35,7 +35,7 @@ type Result struct {
 // ends first, the group fails. Either way the buffers are free on return.
 func (g *Group) Do(ctx context.Context, r Request) error {
 	if ctx.Err() != nil {
-		return g.opError(r.name(), 0, context.Cause(ctx))
+		return g.opError(r.name(), context.Cause(ctx))
 	}
 	g.keepDeadline(ctx, &r)
 	t, err := g.issue(&r, true, func() error {
@@ -86,7 +86,7 @@ func (g *Group) issue(r *Request, synchronous bool, interrupt func() error) (*qu
 	}
 	switch {
 	case err != nil:
-		return nil, g.opError(r.name(), 0, err)
+		return nil, g.opError(r.name(), err)
 	case op.Launch != nil:
 		return g.launch(r, terms, interrupt)
 	}
@@ -118,7 +118,7 @@ func (g *Group) launch(r *Request, terms queue.Terms, interrupt func() error) (*
 		if g.comm.Err() != nil {
 			err = g.queue.Told(err)
 		}
-		return nil, g.opError(r.name(), 0, err)
+		return nil, g.opError(r.name(), err)
 	}
 	settleDeterminism(&r.op)
 	var interruption error

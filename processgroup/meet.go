@@ -23,7 +23,7 @@ func New(ctx context.Context, s store.Store, rank, size int, options Options) (*
 		err = g.join(ctx, s)
 	}
 	if err != nil {
-		return nil, g.opError("create", 0, err)
+		return nil, g.opError("create", err)
 	}
 	return g, nil
 }
@@ -44,7 +44,7 @@ func FromEnv(ctx context.Context, url string, options Options) (*Group, error) {
 		err = g.joinAt(ctx, url, process)
 	}
 	if err != nil {
-		return nil, g.opError("create", 0, err)
+		return nil, g.opError("create", err)
 	}
 	return g, nil
 }

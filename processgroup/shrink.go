@@ -22,7 +22,7 @@ import (
 func (g *Group) Shrink(ctx context.Context, options Options, exclude ...int) (*Group, error) {
 	child, err := g.shrink(ctx, options, exclude)
 	if err != nil {
-		return nil, withCause(ctx, g.opError("shrink", 0, err))
+		return nil, withCause(ctx, g.opError("shrink", err))
 	}
 	return child, nil
 }

@@ -30,10 +30,10 @@ func choiceBuffer(choices []choice) Buffer {
 // [NoColor]. Options that are zero are taken from g; the backend always is.
 func (g *Group) Split(ctx context.Context, color, key int, options Options) (*Group, error) {
 	if color < NoColor || options.Timeout < 0 {
-		return nil, g.opError("split", 0, invalidf("a negative color (%d) or timeout (%v)", color, options.Timeout))
+		return nil, g.opError("split", invalidf("a negative color (%d) or timeout (%v)", color, options.Timeout))
 	}
 	if ctx.Err() != nil {
-		return nil, g.opError("split", 0, context.Cause(ctx))
+		return nil, g.opError("split", context.Cause(ctx))
 	}
 	mine, gpu := choice{color: int64(color), key: int64(key)}, g.connectedDevice()
 	if gpu != nil && g.keepsNCCL(options) {

@@ -36,7 +36,7 @@ type subgroups struct {
 func (g *Group) Subgroup(ctx context.Context, members []int, s store.Store, options Options) (*Group, error) {
 	sorted := slices.Compact(slices.Sorted(slices.Values(members)))
 	if len(sorted) != len(members) || !slices.Contains(members, g.rank) || sorted[0] < 0 || sorted[len(sorted)-1] >= g.size {
-		return nil, g.opError("subgroup", 0, invalidf("the members must be distinct ranks of the group, this one among them"))
+		return nil, g.opError("subgroup", invalidf("the members must be distinct ranks of the group, this one among them"))
 	}
 	options.Name = cmp.Or(options.Name, g.name+"/"+digestOf(fmt.Append(nil, members))[:8])
 	child, err := newGroup(slices.Index(members, g.rank), len(members), g.bequeath(options, members))
@@ -44,7 +44,7 @@ func (g *Group) Subgroup(ctx context.Context, members []int, s store.Store, opti
 		err = g.connectSubgroup(ctx, child, members, s)
 	}
 	if err != nil {
-		return nil, child.opError("create", 0, err)
+		return nil, child.opError("create", err)
 	}
 	return child, nil
 }

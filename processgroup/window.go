@@ -64,7 +64,7 @@ func (g *Group) NewWindow(ctx context.Context, options WindowOptions) (*Window, 
 		}
 	}
 	if err != nil {
-		return nil, g.opError("create_window", 0, err)
+		return nil, g.opError("create_window", err)
 	}
 	var refusal error
 	err = g.exclusively(ctx, recorder.CreateWindow, func(ctx context.Context) error {
@@ -72,7 +72,7 @@ func (g *Group) NewWindow(ctx context.Context, options WindowOptions) (*Window, 
 		w.number = g.windows
 		err := owner.Holding(func() error { return w.open(ctx, comm) })
 		if errors.Is(err, backends.ErrUnsupported) && comm.Err() == nil {
-			refusal, err = g.opError("create_window", 0, err), nil
+			refusal, err = g.opError("create_window", err), nil
 		}
 		return err
 	})
@@ -127,7 +127,7 @@ func (w *Window) Memory(rank int) (b Buffer, mapped bool, err error) {
 		err = errFreed
 	}
 	if err != nil {
-		return b, false, w.group.opError("view", 0, err)
+		return b, false, w.group.opError("view", err)
 	}
 	b, mapped = w.backend.Memory(rank)
 	return b, mapped, nil
@@ -149,7 +149,7 @@ func View[T backends.Element](w *Window, rank int) ([]T, error) {
 	default:
 		return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b.Flat()))), b.Len()), nil
 	}
-	return nil, w.group.opError("view", 0, err)
+	return nil, w.group.opError("view", err)
 }
 
 // Barrier is a collective, after which every rank sees all ranks' earlier puts and signals.
@@ -161,7 +161,7 @@ func (w *Window) Barrier(ctx context.Context) error {
 	freed := w.freed
 	w.mu.Unlock()
 	if freed {
-		return w.group.opError("barrier", 0, errFreed)
+		return w.group.opError("barrier", errFreed)
 	}
 	if w.options.OnDevice {
 		w.awaitAccesses()
@@ -196,7 +196,7 @@ func (w *Window) Free(ctx context.Context) error {
 	}
 	if err != nil {
 		w.mu.Unlock()
-		return w.group.opError("free_window", 0, err)
+		return w.group.opError("free_window", err)
 	}
 	w.freed = true
 	w.users++

@@ -55,15 +55,13 @@ func shrinkAndClose(t *testing.T, come ...*communicator) []*communicator {
 // prepare has members build a successor, as they do for a leader that has yet to give its verdict.
 func prepare(t *testing.T, old []*communicator, built []candidates, members ...int) consensus.Proposal {
 	proposal := consensus.Proposal{Nonce: rand.Text(), Members: members, Missing: len(members) < len(old)}
-	contacts := make([][]byte, len(members))
-	var sharing sync.WaitGroup
-	sharing.Add(len(members))
+	var barrier sync.WaitGroup
+	barrier.Add(len(members))
 	requireNone(t, atOnce(len(members), func(i int) error {
-		next, err := old[members[i]].buildSuccessor(t.Context(), proposal, func(mine []byte) ([][]byte, error) {
-			contacts[i] = mine
-			sharing.Done()
-			sharing.Wait()
-			return contacts, nil
+		next, err := old[members[i]].buildSuccessor(t.Context(), proposal, func() error {
+			barrier.Done()
+			barrier.Wait()
+			return nil
 		})
 		if err == nil {
 			built[members[i]][proposal.Nonce] = next

@@ -18,9 +18,9 @@ import (
 
 // A reply is what a rank tells the others once it has tried to attach to its host's memory, and to listen.
 type reply struct {
-	// Contact is where it listens, and Deafness why it cannot, so that the others need not wait for it.
-	Contact  session.Contact
-	Deafness string `json:",omitempty"`
+	// Contact is where it listens, and ListenFailure why it cannot, so that the others need not wait for it.
+	Contact       session.Contact
+	ListenFailure string `json:",omitempty"`
 	// Leader is the first rank of its host, and Neighbors a digest of all those ranks.
 	Leader    int
 	Neighbors uint64
@@ -35,7 +35,7 @@ type meeting struct {
 	markers   markers
 	storeHost string
 	// What the last attempt found: why the clique cannot be, why this rank has no memory, and why it has no port.
-	refusal, trouble, deafness error
+	refusal, trouble, listenFailure error
 }
 
 // Meet finds the other ranks, through s unless that is nil, and sets b's Clique if c has no id.
@@ -74,7 +74,7 @@ func (m *meeting) hello() identity {
 	m.Discard()
 	m.markers.close()
 	m.markers, m.trouble = newMarkers()
-	m.identity.Marker, m.deafness = m.markers.name, nil
+	m.identity.Marker, m.listenFailure = m.markers.name, nil
 	return m.identity
 }
 
@@ -100,8 +100,8 @@ func (m *meeting) reply(ctx context.Context, clique backends.Clique, all []ident
 		if !m.oneMachine {
 			m.storeAddresses = resolve(ctx, m.storeHost)
 		}
-		if m.deafness = m.Listen(); m.deafness != nil {
-			r.Deafness = fmt.Sprintf("%.300s", m.deafness)
+		if m.listenFailure = m.Listen(); m.listenFailure != nil {
+			r.ListenFailure = fmt.Sprintf("%.300s", m.listenFailure)
 		} else {
 			r.Contact = m.Node.Contact(m.Rank)
 		}
@@ -154,11 +154,11 @@ func (m *meeting) conclude(replies []reply) (again bool, err error) {
 	case m.Settings.Transport == "shm" && len(hosts) > 1:
 		return false, backends.Faultf(backends.ErrUnsupported, hosts[1][:1],
 			"LCCL_TRANSPORT is shm, but rank %d cannot share memory with rank 0", hosts[1][0])
-	case m.deafness != nil || len(hosts) == 1:
-		return false, m.deafness
+	case m.listenFailure != nil || len(hosts) == 1:
+		return false, m.listenFailure
 	}
-	if deaf := slices.IndexFunc(replies, func(r reply) bool { return len(r.Contact.Addresses) == 0 }); deaf >= 0 {
-		return false, backends.Faultf(backends.ErrPeerLost, []int{deaf}, "rank %d cannot listen: %s", deaf, replies[deaf].Deafness)
+	if rank := slices.IndexFunc(replies, func(r reply) bool { return len(r.Contact.Addresses) == 0 }); rank >= 0 {
+		return false, backends.Faultf(backends.ErrPeerLost, []int{rank}, "rank %d cannot listen: %s", rank, replies[rank].ListenFailure)
 	}
 	m.setContacts(func(rank int) session.Contact { return replies[rank].Contact })
 	return false, nil
