@@ -156,13 +156,7 @@ func optionsFrom(options *C.lccl_group_options) (o processgroup.Options, err err
 }
 
 func withGroup(handle C.lccl_group, body func(*processgroup.Group) error) C.lccl_status {
-	return export(func() error {
-		g, err := groups.get(uint64(handle))
-		if err != nil {
-			return err
-		}
-		return body(g)
-	})
+	return withHandle(groups.get, handle, body)
 }
 
 //export lcclgo_group_get_info

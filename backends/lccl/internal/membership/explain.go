@@ -34,11 +34,6 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-func isExhaustion(err error) bool {
-	call, failed := errors.AsType[*session.Unreachable](err)
-	return failed && call.Exhausted
-}
-
 // isRefusal reports whether err is a call's that the peer's host, or a firewall, has answered in the peer's place.
 func isRefusal(err error) bool {
 	call, failed := errors.AsType[*session.Unreachable](err)
@@ -52,7 +47,7 @@ func wasReachedBefore(err error) bool {
 
 // CannotReach returns the fault for a call that has failed. It says nothing of whether peer is alive.
 func (w *Watcher) CannotReach(peer int, err error) error {
-	if isExhaustion(err) {
+	if session.IsExhaustion(err) {
 		return backends.Faultf(backends.ErrSystem, []int{w.rank}, "rank %d cannot call rank %d: %v", w.rank, peer, err)
 	}
 	return backends.Faultf(backends.ErrUnreachable, []int{peer},

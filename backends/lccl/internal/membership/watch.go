@@ -166,7 +166,7 @@ func (w *Watcher) judge(peer int, required bool, err error, d time.Duration) fat
 	case before == watched && errors.Is(err, io.EOF):
 		w.events.Failed(backends.Faultf(backends.ErrDied, []int{peer}, "rank %d died", peer))
 		return died
-	case isExhaustion(err):
+	case session.IsExhaustion(err):
 		w.events.Failed(w.CannotReach(peer, err))
 	case before != calling:
 		// The kernel ends a connection for silence only after the whole limit.

@@ -25,6 +25,12 @@ type Unreachable struct {
 	hungUp bool
 }
 
+// IsExhaustion reports whether err is that of a call for which this process had no descriptor.
+func IsExhaustion(err error) bool {
+	call, failed := errors.AsType[*Unreachable](err)
+	return failed && call.Exhausted
+}
+
 // mostListed keeps an error short enough to be passed to the other ranks whole.
 const mostListed = 8
 

@@ -193,9 +193,11 @@ func (p *Plan) agreeOnGather(s *builder, parts []Range, mine Range) Range {
 	result := s.take(Staging, Span(parts).Size())
 	p.agree(s, &payload{
 		collect: gather,
-		size: func(host int) int {
-			block, _ := join(parts, p.placement.Hosts[host], p.DType)
-			return block.Size()
+		size: func(host int) (size int) {
+			for _, r := range p.placement.Hosts[host] {
+				size += parts[r].Size
+			}
+			return size
 		},
 		combine: func(blocks []Range) Step {
 			return Step{Action: Copy, DType: backends.Uint8, From: spanOf(blocks...), To: Span{result}}

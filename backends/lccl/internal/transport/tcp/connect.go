@@ -45,7 +45,7 @@ func (l *Link) connect(connections int, cause error) {
 		} else if cause = l.knock(connections, changed); cause == nil {
 			wait = knockEvery
 		}
-		if call, failed := errors.AsType[*session.Unreachable](cause); failed && call.Exhausted {
+		if session.IsExhaustion(cause) {
 			l.failIfNeeded(cause)
 		}
 		l.noteCall(connections, cause)
