@@ -15,6 +15,7 @@ typedef const char *const const_key;
 typedef const lccl_store_callbacks const_store_callbacks;
 typedef const lccl_group_options const_group_options;
 typedef const lccl_request const_request;
+typedef const lccl_group const_group;
 typedef const lccl_work const_work;
 typedef const lccl_launch const_launch;
 typedef const lccl_window_options const_window_options;

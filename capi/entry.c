@@ -94,6 +94,13 @@ lccl_status lccl_group_subgroup(lccl_group parent, const int *members, size_t nu
                                  group));
 }
 
+lccl_status lccl_group_create_in_job(lccl_group world, const lccl_group *others, size_t num_others,
+                                     lccl_store store, int rank, int size,
+                                     const lccl_group_options *options, lccl_group *group) {
+  ENTER_GO(lcclgo_group_create_in_job(world, OR_NULL(others, num_others), num_others, store, rank,
+                                      size, options, group));
+}
+
 lccl_status lccl_store_meet(lccl_store store, int rank, int size, const lccl_group_options *options,
                             char *name) {
   ENTER_GO(lcclgo_store_meet(store, rank, size, options, name));

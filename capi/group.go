@@ -66,6 +66,29 @@ func lcclgo_group_subgroup(
 	})
 }
 
+//export lcclgo_group_create_in_job
+func lcclgo_group_create_in_job(
+	world C.lccl_group, first *C.const_group, n C.size_t, meeting C.lccl_store, rank, size C.int,
+	options *C.const_group_options, out *C.lccl_group,
+) C.lccl_status {
+	return withHandle(stores.get, meeting, func(s store.Client) error {
+		return create(options, out, func(ctx context.Context, o processgroup.Options) (*processgroup.Group, error) {
+			others, err := array(&first, n, "others")
+			if err != nil {
+				return nil, err
+			}
+			var job processgroup.Job
+			job.World, _ = groups.get(uint64(world)) // one that has been destroyed is nil
+			for _, handle := range others {
+				if other, err := groups.get(uint64(handle)); err == nil {
+					job.Others = append(job.Others, other)
+				}
+			}
+			return job.NewGroup(ctx, s, int(rank), int(size), o)
+		})
+	})
+}
+
 //export lcclgo_store_meet
 func lcclgo_store_meet(handle C.lccl_store, rank, size C.int, options *C.const_group_options, out *C.char) C.lccl_status {
 	return export(func() error {

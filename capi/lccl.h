@@ -682,6 +682,16 @@ lccl_status lccl_work_release(lccl_work work);
 
 /* For frameworks, which have futures and signal handlers of their own ------- */
 
+/* As lccl_group_create, for a rank that has other groups whose `global_ranks` number the same
+ * processes. The first that has all members and can still connect them is used, as by
+ * lccl_group_subgroup, but gives no options. `world`, which may be 0 on all, has all those
+ * processes: it comes first, and a member that it has lost is not waited for. `others` are in the
+ * order in which they were made. Destroyed groups are ignored. Members that do not all find the
+ * same one meet in `store`. */
+lccl_status lccl_group_create_in_job(lccl_group world, const lccl_group *others, size_t num_others,
+                                     lccl_store store, int rank, int size,
+                                     const lccl_group_options *options, lccl_group *group);
+
 /* As lccl_start, but a small collective or send that succeeds within the call needs no work:
  * then `*work` is 0, and `info` is filled in. That takes some microseconds at most. */
 lccl_status lccl_start_or_finish(lccl_group group, const lccl_request *request, lccl_work *work,

@@ -41,7 +41,7 @@ func (g *Group) Subgroup(ctx context.Context, members []int, s store.Store, opti
 	options.Name = cmp.Or(options.Name, g.name+"/"+digestOf(fmt.Append(nil, members))[:8])
 	child, err := newGroup(slices.Index(members, g.rank), len(members), g.bequeath(options, members))
 	if err == nil {
-		err = g.connectSubgroup(ctx, child, members, s)
+		err = g.connectOrMeet(ctx, child, members, s)
 	}
 	if err != nil {
 		return nil, child.opError("create", err)
@@ -49,18 +49,31 @@ func (g *Group) Subgroup(ctx context.Context, members []int, s store.Store, opti
 	return child, nil
 }
 
-func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int, s store.Store) error {
-	parent, able := g.comm.(subgrouper)
-	if !able {
-		return child.join(ctx, s)
-	}
+func (g *Group) connectOrMeet(ctx context.Context, child *Group, members []int, s store.Store) error {
 	ctx, cancel := context.WithTimeout(ctx, child.Timeout())
 	defer cancel()
-	key := fmt.Sprintf("%q %v", child.name, members)
+	waiting := newWaitingNote(s, g.roster.name, child.name)
+	if connected, err := g.connectSubgroup(ctx, child, members, s, waiting); connected || err != nil {
+		return err
+	}
+	err := waiting.meetInStore(ctx, child, s)
+	if err == nil {
+		g.countSubgroup(child.name, members)
+	}
+	return err
+}
+
+// connectSubgroup reports false, with no error, if the members have to find another way than through g.
+func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int, s store.Store, waiting waitingNote) (bool, error) {
+	parent, able := g.comm.(subgrouper)
+	if !able {
+		return false, nil
+	}
+	key := subgroupKey(child.name, members)
 	g.mu.Lock()
 	made := g.subgroups.made[key]
 	g.subgroups.tried[key]++
-	notes := g.subgroupNotes(s, child.name, members, made, g.subgroups.tried[key])
+	notes := g.subgroupNotes(s, waiting, child.name, members, made, g.subgroups.tried[key])
 	g.mu.Unlock()
 
 	name := fmt.Sprintf("%q %d", child.name, made)
@@ -69,36 +82,43 @@ func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int
 	case comm == nil && err == nil && s == nil:
 		comm, err = parent.Subgroup(ctx, name, members)
 	case comm == nil && err == nil:
-		notes.askForMeeting(ctx)
-		err = child.join(ctx, s)
+		if g.canConnect(members) { // otherwise they learn of g's failure themselves
+			notes.askForMeeting(ctx)
+		}
+		return false, nil
 	}
 	if err != nil {
-		return err
+		return false, err
 	}
+	g.countSubgroup(child.name, members)
+	child.backend = g.backend
+	child.adopt(comm, g.roster.child("subgroup "+name, members))
+	return true, nil
+}
+
+// canConnect reports whether a subgroup of members may do without a store. On one host that does not
+// depend on g's failure, which they would learn of at different times, and so choose different parents.
+func (g *Group) canConnect(members []int) bool {
+	parent, able := g.comm.(subgrouper)
+	return able && (parent.ShareHost(members) || g.comm.Err() == nil)
+}
+
+func subgroupKey(name string, members []int) string { return fmt.Sprintf("%q %v", name, members) }
+
+func (g *Group) countSubgroup(name string, members []int) {
 	g.mu.Lock()
-	g.subgroups.made[key]++
-	g.mu.Unlock()
-	if comm != nil {
-		child.adopt(comm, g.roster.child("subgroup "+name, members))
-	}
-	return nil
+	defer g.mu.Unlock()
+	g.subgroups.made[subgroupKey(name, members)]++
 }
 
 // connectThroughParent returns nil, with no error, if the members have to meet in the store.
 func connectThroughParent(
 	ctx context.Context, parent subgrouper, name string, getenv func(string) string, notes subgroupNotes,
-) (backends.Communicator, error) {
-	waiting, stop := context.WithCancel(ctx)
-	var watcher sync.WaitGroup
-	var news error
-	watcher.Go(func() {
-		if news = notes.watch(waiting); news != nil {
-			stop()
-		}
-	})
-	comm, err := parent.SubgroupWith(waiting, name, notes.members, getenv)
-	stop()
-	watcher.Wait()
+) (comm backends.Communicator, _ error) {
+	err, news := watching(ctx, func(ctx context.Context) (err error) {
+		comm, err = parent.SubgroupWith(ctx, name, notes.members, getenv)
+		return err
+	}, notes.watch)
 	switch acrossHosts := notes.store != nil && !parent.ShareHost(notes.members); {
 	case err == nil:
 		return comm, nil
@@ -106,6 +126,8 @@ func connectThroughParent(
 		return nil, nil
 	case news != nil:
 		return nil, news
+	case notes.store != nil && ctx.Err() == nil && notes.meetingIsAsked(ctx):
+		return nil, nil
 	case acrossHosts && errors.Is(err, backends.ErrTimeout) && ctx.Err() != nil:
 		return nil, cmp.Or(notes.blameAbsent(ctx), err)
 	case acrossHosts && ctx.Err() == nil && !errors.Is(err, backends.ErrDied):
@@ -114,4 +136,19 @@ func connectThroughParent(
 		notes.tellFailure(ctx, err)
 	}
 	return nil, err
+}
+
+// watching calls body, and watch beside it. Watch returns nil once body has, or else the news that ends body's context.
+func watching(ctx context.Context, body, watch func(context.Context) error) (err, news error) {
+	ctx, stop := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		if news = watch(ctx); news != nil {
+			stop()
+		}
+	})
+	err = body(ctx)
+	stop()
+	watcher.Wait()
+	return err, news
 }

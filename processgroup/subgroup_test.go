@@ -99,6 +99,21 @@ func TestMembersFollowOneThatGoesToTheStore(t *testing.T) {
 	w.assertUsable(t)
 }
 
+// The first to follow leaves shared memory in which the others are waiting.
+func TestMembersOfOneHostAllFollowOneToTheStore(t *testing.T) {
+	t.Parallel()
+	s := store.NewMemory()
+	w := onHosts(t, 4, 1, func(int) store.Store { return s })
+	w.each(func(g *Group) {
+		time.Sleep(time.Duration(g.Rank()) * brief / 2) // so that rank 0 is the first to look
+		changed := map[string]string{"LCCL_HOST_ID": []string{"0", "0", "0", "elsewhere"}[g.Rank()]}
+		child, err := g.Subgroup(t.Context(), []int{0, 1, 2, 3}, s, Options{Getenv: settings(changed)})
+		require.NoError(t, err)
+		assert.Len(t, gatherAll(t, child, g.Rank()), 4)
+		assert.NoError(t, child.Close())
+	})
+}
+
 func TestASubgroupOfAFailedGroup(t *testing.T) {
 	w := onTwoHosts(t)
 	w.each(func(g *Group) { g.Abort("enough") })

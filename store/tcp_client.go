@@ -8,6 +8,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"lccl/internal/poll"
 )
 
 type tcpLocation struct {
@@ -80,10 +82,7 @@ func newTCPClient(conn *socket) *tcpClient {
 // this rank leave. Otherwise the rank's next hello could overtake that; see admit.
 func (c *tcpClient) close() error {
 	if c.conn.CloseWrite() == nil {
-		select {
-		case <-c.alive.Done():
-		case <-time.After(time.Second):
-		}
+		poll.Sleep(c.alive, time.Second)
 	}
 	c.conn.hangUp()
 	c.running.Wait()

@@ -10,6 +10,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/membership/consensus"
+	"lccl/internal/poll"
 )
 
 // succession is the part of a communicator that deals with shrinking.
@@ -171,10 +172,8 @@ func (c *communicator) callSurvivor(ctx context.Context, peer int) (io.ReadWrite
 		if errors.Is(fault, backends.ErrSystem) || c.superseded() || !c.mayComeBack(peer, err) {
 			return nil, fault
 		}
-		select {
-		case <-ctx.Done():
+		if !poll.Sleep(ctx, pause) {
 			return nil, fault
-		case <-time.After(pause):
 		}
 	}
 }

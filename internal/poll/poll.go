@@ -31,10 +31,18 @@ func Until(ctx context.Context, ready func() (bool, error)) error {
 			napped += pause
 			continue
 		}
-		select {
-		case <-ctx.Done():
+		if !Sleep(ctx, pause) {
 			return context.Cause(ctx)
-		case <-time.After(pause):
 		}
+	}
+}
+
+// Sleep reports whether d has passed before ctx ended.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
 	}
 }

@@ -78,7 +78,7 @@ def create_backend(
     name: str,
     global_ranks: list[int],
     world: Backend | None = None,
-    members: list[int] = ...,
+    others: list[Backend] = ...,
     later: bool = False,
     waiting: Callable[[], None] | None = None,
     nccl: dict[str, str] = ...,

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d as c10d
 
-from lccl._groups import as_lccl, backend_in
+from lccl._groups import any_backend_in, as_lccl
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -113,18 +113,15 @@ def create(
     if name in already_made:
         return already_made[name]
 
-    members: list[int] = []
-    world = backend_in(dist.group.WORLD) if ranks and dist.group.WORLD else None
+    world = any_backend_in(dist.group.WORLD) if ranks and dist.group.WORLD else None
     if world is not None:
-        # A caller of torch's internals may give ranks of some other job.
-        if len(ranks) == size and ranks[rank] == world.rank():
-            members = list(ranks)
         # Errors and traces keep to the ranks that the job started with, through any shrink.
         originals = world._global_ranks()
         ranks = [originals[member] for member in ranks]
+    others = list(filter(None, map(any_backend_in, list(c10d._world.pg_map)))) if ranks else []
     waiting = _watch_for_gloo(store, rank, list(ranks or range(size))) if for_gloo else None
     backend = _C.create_backend(
-        store, rank, size, timeout, name, list(ranks), world, members, later, waiting, nccl or {}
+        store, rank, size, timeout, name, list(ranks), world, others, later, waiting, nccl or {}
     )
     if for_gloo:
         backend._stand_in_for_gloo()

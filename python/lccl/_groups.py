@@ -22,6 +22,11 @@ def backend_in(group: dist.ProcessGroup, device: torch.device = _CPU) -> Backend
     return as_lccl(group._get_backend(kind))
 
 
+def any_backend_in(group: dist.ProcessGroup) -> Backend | None:
+    """Return the group's lccl backend, whichever kind of device it serves, if it has one."""
+    return next(filter(None, (backend_in(group, kind) for kind in group._device_types)), None)
+
+
 def as_lccl(backend: object) -> Backend | None:
     """Return the lccl backend that this is or wraps, if any."""
     backend = getattr(backend, "wrapped_pg", backend)  # From TORCH_DISTRIBUTED_DEBUG=DETAIL.

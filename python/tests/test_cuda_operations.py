@@ -88,6 +88,15 @@ def test_a_list_is_flattened_in_memory_of_torchs_allocator(job):
     assert after == before
 
 
+@on_gpus(connect=False, backend="nvshmem")
+def test_a_new_group_reads_the_choice_of_backend_anew(job):
+    job.init(BOTH)
+    os.environ["LCCL_CUDA_BACKEND"] = "lccl"
+    group = dist.new_group()
+    assert_sums(job.device, range(2), group)
+    assert backend_on(job.device, group) == "lccl"
+
+
 @on_gpus(connect=False)
 def test_options_for_nccl_are_never_ignored(job):
     job.connect(device_id=job.device)

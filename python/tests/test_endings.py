@@ -109,6 +109,15 @@ def test_destroy_does_not_raise_a_failure_again(job, way):
     dist.destroy_process_group()
 
 
+@on_ranks(2)
+def test_a_slow_new_group_does_not_hide_a_failure_of_the_default_one(job):
+    fail_unseen(job)
+    time.sleep(0.3 * job.rank)
+    assert_usable(dist.new_group())
+    with pytest.raises(dist.DistBackendError, match=r"mismatch.*nothing had waited"):
+        dist.destroy_process_group()
+
+
 def test_an_exit_prints_what_failed_and_what_is_dropped(capfd):
     def body(job):
         fail_unseen(job, dist.new_group())

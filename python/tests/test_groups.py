@@ -15,7 +15,16 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import lccl
 from oracle import assert_same, sample, total
-from ranks import TRANSPORTS, assert_members, assert_usable, backend_of, eventually, on_ranks, takes
+from ranks import (
+    TRANSPORTS,
+    Job,
+    assert_members,
+    assert_usable,
+    backend_of,
+    eventually,
+    on_ranks,
+    takes,
+)
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -210,21 +219,65 @@ def test_ranks_that_are_threads(job, make_store):
         )
 
 
+def uses_store(job, store, members):
+    """Make and check an lccl group, and return whether its members met in the default store."""
+    dist.barrier()
+    before = store.num_keys()
+    dist.barrier()
+    group = dist.new_group(members, backend="lccl")
+    if job.rank in members:
+        assert_members(group, members)
+    dist.barrier()
+    # A meeting takes three keys for each rank. One that waits for long notes that it has
+    # come, and where it is waiting.
+    return store.num_keys() > before + len(members) + 1
+
+
 @on_ranks(3, over=TRANSPORTS, init=False)
 def test_new_group_needs_no_store(job):
-    store = job.tcp_store()
-    job.init(store=store)
+    job.init(store=(store := job.tcp_store()))
     for members in [[0, 2], [0, 1, 2], [0, 2]]:
-        dist.barrier()
-        before = store.num_keys()
-        dist.barrier()
-        group = dist.new_group(members)
-        if job.rank in members:
-            assert_members(group, members)
-        dist.barrier()
-        # A meeting takes three keys for each rank. One that waits for long notes that it has
-        # come, and whom it is waiting for.
-        assert store.num_keys() <= before + len(members) + 1
+        assert not uses_store(job, store, members)
+
+
+@on_ranks(3, over=TRANSPORTS, init=False)
+def test_under_gloo_members_that_share_an_lccl_group_need_no_store(job):
+    job.init("gloo", store=(store := job.tcp_store()))
+    assert uses_store(job, store, [0, 2])
+    assert not uses_store(job, store, [0, 2])
+    assert uses_store(job, store, [0, 1, 2])
+    assert not uses_store(job, store, [1, 2])
+
+
+@on_ranks(3, over=["shm", "mixed"], init=False)
+def test_under_gloo_a_shrunk_group_is_shared_too(job):
+    job.init("gloo", store=(store := job.tcp_store()))
+    lccl.shrink(dist.new_group(backend="lccl"))
+    assert not uses_store(job, store, [1, 2])
+
+
+@on_ranks(3, over=["shm", "mixed"], init=False)
+def test_under_gloo_one_member_has_destroyed_the_shared_group(job):
+    job.init("gloo", store=(store := job.tcp_store()))
+    shared = dist.new_group(backend="lccl")
+    if job.rank == 2:
+        dist.destroy_process_group(shared)
+    with takes():
+        assert uses_store(job, store, [0, 1, 2])
+
+
+@on_ranks(4, init=False)
+def test_a_group_with_another_jobs_ranks_is_not_shared(job):
+    """Ranks 0 and 1 are one job, 2 and 3 another. Each also has a group with one of the other's."""
+    rank, first = job.rank & 1, job.rank & 2
+    Job(rank, 2, job.folder).init("gloo", store=f"job{first}")
+    store = dist.FileStore(str(job.folder / f"across{job.rank in (0, 3)}"))
+    dist.distributed_c10d._new_process_group_helper(
+        2, rank, [], "lccl", store, "across", timeout=timedelta(seconds=30)
+    )
+    gathered = [torch.empty(1), torch.empty(1)]
+    dist.all_gather(gathered, torch.tensor([float(job.rank)]), dist.new_group(backend="lccl"))
+    assert torch.cat(gathered).tolist() == [first, first + 1]
 
 
 @on_ranks(3, over=["shm", "tcp"])

@@ -228,12 +228,15 @@ def test_a_store_that_has_gone_away(job):
     job.init(store=job.tcp_store())
     others = dist.new_group([1, 2])
     job.kill(0)
-    if os.environ["LCCL_TRANSPORT"] == "shm":  # Ranks of one host do not need it.
+    assert_usable(again := dist.new_group([1, 2]))
+    assert_usable(others)
+    for group in (others, again):
+        dist.destroy_process_group(group)
+    if os.environ["LCCL_TRANSPORT"] == "shm":  # On one host, even a failed group will do.
         assert_usable(dist.new_group([1, 2]))
     else:
         with takes(), pytest.raises(dist.DistStoreError, match=r"(?i)store.*(connection|pipe)"):
             dist.new_group([1, 2])
-    assert_usable(others)
 
 
 def ip(command):

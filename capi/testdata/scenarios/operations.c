@@ -179,6 +179,19 @@ void splitting(void) {
     OK(lccl_all_gather(child, &r, pair, 1, LCCL_INT32, NULL));
     HOLDS(pair, 2, 1);
     OK(lccl_group_destroy(child));
+
+    /* They could not meet in this store, of which each has its own. */
+    lccl_store own;
+    lccl_group others[] = {child, parent};
+    OK(lccl_store_create_in_memory(&own));
+    OK(lccl_group_create_in_job(
+        0, others, 2, own, 2 - r, 2,
+        OPTIONS(.global_ranks = (int[]){2, 1}, .num_global_ranks = 2, .timeout_ms = HANG_MS),
+        &child));
+    OK(lccl_all_gather(child, &r, pair, 1, LCCL_INT32, NULL));
+    HOLDS(pair, 2, 1);
+    OK(lccl_group_destroy(child));
+    OK(lccl_store_close(own));
   }
   child = 1;
   OK(lccl_group_split(parent, r == 1 ? LCCL_NO_COLOR : 4, -r, NULL, &child));

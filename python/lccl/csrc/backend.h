@@ -348,17 +348,9 @@ class Backend final : public c10d::Backend {
     return ranks;
   }
 
-  // Throws if this group has lost a member whose global rank is among `ranks`.
-  void requireAlive(const std::vector<int> &ranks) const {
-    lccl_status status = lccl_group_check(group_.handle());
-    if (status != LCCL_ERROR_PEER_LOST && status != LCCL_ERROR_UNREACHABLE) {
-      return;
-    }
-    int lost = lccl_last_error_rank();
-    if (lost >= 0 && std::count(ranks.begin(), ranks.end(), globalRanks().at(lost)) > 0) {
-      check(status);
-    }
-  }
+  // Whether those are known to be ranks of torch's default group. They need not be in a group
+  // that a program has put together with another job's processes, or has reconfigured.
+  std::atomic<bool> ranksAreTheJobs{false};
 
   lccl_group handle() const { return group_.handle(); }
 
@@ -389,7 +381,7 @@ class Backend final : public c10d::Backend {
     GroupSpec spec{name, timeout_, std::vector<int>(info.num_ranks)};
     check(lccl_group_get_global_ranks(handle, spec.globalRanks.data(), spec.globalRanks.size()));
     auto shrunk = c10::make_intrusive<Backend>(handle, info.rank, info.num_ranks, spec);
-    shrunk->group_.forGloo = group_.forGloo;
+    bequeath(*shrunk);
     shrunk->setTimeout(spec.timeout);
     return {shrunk, c10::make_intrusive<CoreStore>(handle, spec.timeout)};
   }
@@ -419,6 +411,7 @@ class Backend final : public c10d::Backend {
                    next.globalRanks, nccl_};
     requirePositive(spec.timeout);
     auto store = c10::make_intrusive<MembersStore>(handles.front(), store_);
+    ranksAreTheJobs = false;
     group_.replace(next.rank, [&] { return meetInStore(store, next.rank, next.size, spec); });
     rank_ = next.rank;
     size_ = next.size;
@@ -508,8 +501,13 @@ class Backend final : public c10d::Backend {
       return nullptr;
     }
     auto backend = c10::make_intrusive<Backend>(child, key, size, spec);
-    backend->group_.forGloo = group_.forGloo;
+    bequeath(*backend);
     return backend;
+  }
+
+  void bequeath(Backend &child) const {
+    child.group_.forGloo = group_.forGloo;
+    child.ranksAreTheJobs = ranksAreTheJobs.load();
   }
 
   static void requirePositive(milliseconds timeout) {

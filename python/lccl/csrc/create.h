@@ -76,23 +76,21 @@ lccl_group createGroup(const GroupSpec &spec, lccl_status late, const Create &cr
   return group;
 }
 
-// The group whose ranks a new one's are, if there is one, and which they are.
-struct Parent {
-  lccl_group group = 0;
-  std::vector<int> members;
+// This rank's groups whose global ranks are those of torch's default group, `world` if that is
+// lccl's.
+struct Job {
+  lccl_group world = 0;
+  std::vector<lccl_group> others;
 };
 
 inline lccl_group meetInStore(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                              const GroupSpec &spec, const Parent &parent = {},
+                              const GroupSpec &spec, const Job &job = {},
                               const std::function<void()> &watch = {}) {
   WithoutGil released;
   LentStore lent(std::move(store));
   auto create = [&](const lccl_group_options *options, lccl_group *made) {
-    if (parent.group != 0) {
-      return lccl_group_subgroup(parent.group, parent.members.data(), parent.members.size(),
-                                 lent.handle(), options, made);
-    }
-    return lccl_group_create(lent.handle(), rank, size, options, made);
+    return lccl_group_create_in_job(job.world, job.others.data(), job.others.size(), lent.handle(),
+                                    rank, size, options, made);
   };
   return createGroup(spec, LCCL_ERROR_STORE, create, watch);
 }

@@ -24,27 +24,26 @@
 namespace lccl {
 namespace {
 
-// With `later`, the ranks meet only when they reconfigure. If the default group is given as
-// `world`, with the `members` that these are of it, one that it has lost is not waited for.
+// With `later`, the ranks meet only when they reconfigure. `world` is the default group's backend,
+// if that is lccl, and `others` are those of torch's other groups, oldest first.
 // `waiting` is called now and then until all have come, and may raise to give up.
 c10::intrusive_ptr<Backend> createBackend(const Backend::StorePtr &store, int rank, int size,
                                           milliseconds timeout, std::string name,
                                           std::vector<int> globalRanks, const Backend *world,
-                                          std::vector<int> members, bool later,
+                                          const std::vector<const Backend *> &others, bool later,
                                           const std::function<void()> &waiting,
                                           std::map<std::string, std::string> nccl) {
   GroupSpec spec{std::move(name), timeout, std::move(globalRanks), std::move(nccl)};
-  auto watch = [&] {
-    if (world != nullptr) {
-      world->requireAlive(spec.globalRanks);
+  Job job{world == nullptr ? 0 : world->handle(), {}};
+  for (const Backend *other : others) {
+    if (other->ranksAreTheJobs) {
+      job.others.push_back(other->handle());
     }
-    if (waiting) {
-      waiting();
-    }
-  };
-  Parent parent{members.empty() || world == nullptr ? 0 : world->handle(), std::move(members)};
-  lccl_group group = later ? 0 : meetInStore(store, rank, size, spec, parent, watch);
-  return c10::make_intrusive<Backend>(group, rank, size, spec, store);
+  }
+  lccl_group group = later ? 0 : meetInStore(store, rank, size, spec, job, waiting);
+  auto backend = c10::make_intrusive<Backend>(group, rank, size, spec, store);
+  backend->ranksAreTheJobs = !spec.globalRanks.empty();
+  return backend;
 }
 
 Source sourceOf(const c10::intrusive_ptr<c10d::Work> &work) {
@@ -111,6 +110,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 
   m.def("create_backend", &lccl::createBackend, py::arg("store"), py::arg("rank"), py::arg("size"),
         py::arg("timeout"), py::arg("name"), py::arg("global_ranks"), py::arg("world") = nullptr,
-        py::arg("members") = std::vector<int>(), py::arg("later") = false,
-        py::arg("waiting") = py::none(), py::arg("nccl") = py::dict());
+        py::arg("others") = py::list(), py::arg("later") = false, py::arg("waiting") = py::none(),
+        py::arg("nccl") = py::dict());
 }

@@ -9,6 +9,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/bootstrap/session"
+	"lccl/internal/poll"
 )
 
 const (
@@ -22,17 +23,7 @@ const (
 )
 
 // awaitVerdict gives the news of a failure time to come, and reports whether this rank is still there.
-func (w *Watcher) awaitVerdict() bool { return sleep(w.ctx, verdictTime) }
-
-// sleep reports whether d has passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
-}
+func (w *Watcher) awaitVerdict() bool { return poll.Sleep(w.ctx, verdictTime) }
 
 // isRefusal reports whether err is a call's that the peer's host, or a firewall, has answered in the peer's place.
 func isRefusal(err error) bool {
@@ -125,7 +116,7 @@ func (w *Watcher) isStillThere(peer int) bool {
 		return err == nil
 	}
 	for w.Watches(peer) {
-		if !sleep(ctx, proofPause) {
+		if !poll.Sleep(ctx, proofPause) {
 			return w.ctx.Err() == nil
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"lccl/backends"
 	"lccl/backends/lccl/internal/bootstrap/session"
+	"lccl/internal/poll"
 )
 
 // A rank watches another through a control connection, which it makes and then only reads.
@@ -133,7 +134,7 @@ const (
 func (w *Watcher) watch(peer int, required bool) (harmless bool) {
 	outcome := calling
 	for lost, pause := time.Now(), time.Duration(0); outcome == calling || outcome == broken; {
-		if !sleep(w.ctx, pause) {
+		if !poll.Sleep(w.ctx, pause) {
 			return false
 		}
 		conn, err := w.network.Watch(w.ctx, peer)

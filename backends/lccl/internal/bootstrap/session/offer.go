@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"lccl/backends/lccl/internal/auth"
+	"lccl/internal/poll"
 )
 
 // offerSpares keeps a spare with rank from spareDelay on, until rank calls. It does nothing if rank has just called.
@@ -36,10 +37,8 @@ func (p *Port) offerSpares(rank int) {
 // keepOffering starts after pause. It ends with ctx, or when rank has refused for so long that it must have left.
 func (p *Port) keepOffering(ctx context.Context, rank int, pause time.Duration) {
 	for lastHope := time.Now(); time.Since(lastHope) < p.Silence+spareTime; {
-		select {
-		case <-ctx.Done():
+		if !poll.Sleep(ctx, pause) {
 			return
-		case <-time.After(pause):
 		}
 		done := takeTurn(ctx)
 		conn, _, failure := p.race(ctx, rank, p.routesTo(rank, false), false)

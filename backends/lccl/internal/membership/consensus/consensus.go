@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"lccl/backends"
+	"lccl/internal/poll"
 )
 
 // A Proposal names the members of the new clique.
@@ -146,10 +147,7 @@ func (m *agreement) call(ctx context.Context, peer int) (answer, error) {
 			return a, leftOut(m.rank)
 		}
 		// It hung up, and has probably gone. The pause is for if it has not.
-		select {
-		case <-ctx.Done():
-		case <-time.After(10 * time.Millisecond):
-		}
+		poll.Sleep(ctx, 10*time.Millisecond)
 	}
 	return a, nil
 }
