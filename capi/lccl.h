@@ -685,8 +685,8 @@ lccl_status lccl_work_release(lccl_work work);
 /* As lccl_group_create, for a rank that has other groups whose `global_ranks` number the same
  * processes. The first that has all members and can still connect them is used, as by
  * lccl_group_subgroup, but gives no options. `world`, which may be 0 on all, has all those
- * processes: it comes first, and a member that it has lost is not waited for. `others` are in the
- * order in which they were made. Destroyed groups are ignored. Members that do not all find the
+ * processes: it comes first, and a member that it has lost is not waited for long. `others` are in
+ * the order in which they were made. Destroyed groups are ignored. Members that do not all find the
  * same one meet in `store`. */
 lccl_status lccl_group_create_in_job(lccl_group world, const lccl_group *others, size_t num_others,
                                      lccl_store store, int rank, int size,

@@ -1,7 +1,6 @@
 package processgroup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -15,7 +14,7 @@ import (
 // A Job has one rank's groups whose [Options.GlobalRanks] number the same processes.
 // It is for a framework that is asked for a group by its members, and not by its parent.
 type Job struct {
-	// World has all the job's ranks, or is nil on all. No new group waits for a member that it has lost.
+	// World has all the job's ranks, or is nil on all. A new group does not wait out its timeout for a member that it has lost.
 	World *Group
 	// Others are in the order in which they were made.
 	Others []*Group
@@ -94,27 +93,29 @@ func (g *Group) ranksIn(other *Group) []int {
 	return members
 }
 
+// unreachableGrace is how long a new group waits for a member that the world could not reach. The network may have healed.
+const unreachableGrace = 5 * time.Second
+
 // unlessMemberIsLost calls connect, and ends its context if the world loses one of g's members.
 func (j Job) unlessMemberIsLost(ctx context.Context, g *Group, connect func(context.Context) error) error {
 	members := g.ranksIn(j.World)
 	if members == nil {
 		return connect(ctx)
 	}
-	loss := j.World.lossAmong(members)
-	if loss == nil {
-		var err error
-		err, loss = watching(ctx, connect, func(ctx context.Context) error {
-			for poll.Sleep(ctx, 50*time.Millisecond) {
-				if loss := j.World.lossAmong(members); loss != nil {
-					return loss
-				}
+	began := time.Now()
+	err, _ := watching(ctx, connect, func(ctx context.Context) error {
+		for poll.Sleep(ctx, 50*time.Millisecond) {
+			loss := j.World.lossAmong(members)
+			if loss != nil && (!errors.Is(loss, backends.ErrUnreachable) || time.Since(began) > unreachableGrace) {
+				return loss
 			}
-			return nil
-		})
-		// The store may have died with the member, and have failed first.
-		if loss = cmp.Or(loss, j.World.lossAmong(members)); err == nil || loss == nil {
-			return err
 		}
+		return nil
+	})
+	// The loss is the cause even if something else failed first, such as a store that died with the member.
+	loss := j.World.lossAmong(members)
+	if err == nil || loss == nil {
+		return err
 	}
 	_ = j.World.Err() // the program is about to learn of that failure, so Close need not report it
 	return loss

@@ -168,3 +168,21 @@ func TestNoGroupWaitsForAMemberThatTheWorldHasLost(t *testing.T) {
 		j.make(j.store, "without", 0, 1)
 	}
 }
+
+func TestAMemberThatTheWorldCouldNotReachMayStillCome(t *testing.T) {
+	withJobs(t, func(t *testing.T, j *testJob) {
+		j.make(j.store, "world", 0, 1).each(func(g *Group) {
+			j.jobs[g.Rank()].World = g
+			g.comm.Abort(backends.Faultf(backends.ErrUnreachable, []int{1}, "the link is down"))
+		})
+		together(2, func(rank int) {
+			time.Sleep(time.Duration(rank) * 2 * brief)
+			g, err := j.try(rank, j.store, "healed", []int{0, 1}, hang)
+			require.NoError(t, err)
+			assertUsable(t, g)
+			assert.NoError(t, g.Close())
+		})
+		_, err := j.try(0, j.store, "down again", []int{0, 1}, time.Hour)
+		assertFault(t, err, backends.ErrUnreachable, 1)
+	})
+}

@@ -412,7 +412,7 @@ class Backend final : public c10d::Backend {
     requirePositive(spec.timeout);
     auto store = c10::make_intrusive<MembersStore>(handles.front(), store_);
     ranksAreTheJobs = false;
-    group_.replace(next.rank, [&] { return meetInStore(store, next.rank, next.size, spec); });
+    group_.replace(next.rank, [&] { return createInJob(store, next.rank, next.size, spec); });
     rank_ = next.rank;
     size_ = next.size;
     globalRanks_ = next.globalRanks;

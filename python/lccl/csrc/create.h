@@ -76,14 +76,13 @@ lccl_group createGroup(const GroupSpec &spec, lccl_status late, const Create &cr
   return group;
 }
 
-// This rank's groups whose global ranks are those of torch's default group, `world` if that is
-// lccl's.
+// The groups through which a new one may be made: see lccl_group_create_in_job.
 struct Job {
   lccl_group world = 0;
   std::vector<lccl_group> others;
 };
 
-inline lccl_group meetInStore(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+inline lccl_group createInJob(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                               const GroupSpec &spec, const Job &job = {},
                               const std::function<void()> &watch = {}) {
   WithoutGil released;

@@ -40,7 +40,7 @@ c10::intrusive_ptr<Backend> createBackend(const Backend::StorePtr &store, int ra
       job.others.push_back(other->handle());
     }
   }
-  lccl_group group = later ? 0 : meetInStore(store, rank, size, spec, job, waiting);
+  lccl_group group = later ? 0 : createInJob(store, rank, size, spec, job, waiting);
   auto backend = c10::make_intrusive<Backend>(group, rank, size, spec, store);
   backend->ranksAreTheJobs = !spec.globalRanks.empty();
   return backend;
