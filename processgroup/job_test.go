@@ -150,23 +150,22 @@ func TestDifferentMembersAreAMismatchWhateverTheParents(t *testing.T) {
 	})
 }
 
-// It cannot run beside other tests, as the death would reach every group of this process.
+// The loss is no death, which would be that of every rank in this process.
 func TestNoGroupWaitsForAMemberThatTheWorldHasLost(t *testing.T) {
-	for hosts := 1; hosts <= 2; hosts++ {
-		j := &testJob{t: t, hosts: hosts, store: store.NewMemory()}
+	withJobs(t, func(t *testing.T, j *testJob) {
 		all := j.make(j.store, "world", 0, 1, 2, 3)
 		all.each(func(g *Group) { j.jobs[g.Rank()].World = g })
 		time.AfterFunc(brief, func() {
-			all.each(func(g *Group) { g.comm.Abort(backends.Faultf(backends.ErrDied, []int{3}, "rank 3 has died")) })
+			all.each(func(g *Group) { g.comm.Abort(backends.Faultf(backends.ErrPeerLost, []int{3}, "rank 3 has left")) })
 		})
 		for range 2 { // while it waits, and beforehand
 			together(2, func(rank int) {
 				_, err := j.try(rank, j.store, "with it", []int{3, 0, 1}, time.Hour)
-				assertFault(t, err, backends.ErrDied, 0)
+				assertFault(t, err, backends.ErrPeerLost, 0)
 			})
 		}
 		j.make(j.store, "without", 0, 1)
-	}
+	})
 }
 
 func TestAMemberThatTheWorldCouldNotReachMayStillCome(t *testing.T) {
