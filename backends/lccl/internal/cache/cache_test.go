@@ -10,7 +10,7 @@ import (
 )
 
 func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
-	rng, source := rand.New(rand.NewPCG(1, 2)), make([]byte, 1<<20+3*LeastStreamed)
+	rng, source := rand.New(rand.NewPCG(1, 2)), make([]byte, 1<<20+3*leastStreamed)
 	for i := range source {
 		source[i] = byte(1 + rng.IntN(255))
 	}
@@ -18,7 +18,7 @@ func TestCopiesAreExactAtAnyAlignment(t *testing.T) {
 	original := bytes.Clone(source)
 	take := func(dst, src []byte) { Take(dst, src, rng.IntN(2) == 0) }
 	for i := range 1000 {
-		size, from, to := rng.IntN([]int{400, 2 * LeastStreamed}[i%2]), rng.IntN(200), rng.IntN(200)
+		size, from, to := rng.IntN([]int{400, 2 * leastStreamed}[i%2]), rng.IntN(200), rng.IntN(200)
 		if i%49 == 0 {
 			size += 1 << 20
 		}

@@ -7,8 +7,8 @@ import (
 )
 
 const (
-	// LeastStreamed is the size from which streaming can repay the fence that it needs.
-	LeastStreamed = 16 << 10
+	// leastStreamed is the size from which streaming can repay the fence that it needs.
+	leastStreamed = 16 << 10
 	// window is how much is copied to let a way settle, and then again to time it.
 	window = 512 << 10
 	// A trial comes after a rest, which grows for as long as trials change nothing.
@@ -35,7 +35,7 @@ type Copier struct {
 
 // Copy is copy, between slices of one length that do not overlap.
 func (c *Copier) Copy(dst, src []byte) {
-	if len(src) < LeastStreamed || !canStream {
+	if len(src) < leastStreamed || !canStream {
 		copy(dst, src)
 		return
 	}

@@ -242,11 +242,7 @@ func (p *Pipe) ReadWhole(skip int, dst []byte) bool {
 
 // take fills dst from the record that is being read.
 func (p *Pipe) take(dst []byte) {
-	if src := p.unread[:len(dst)]; p.uncached || len(dst) < cache.LeastStreamed {
-		cache.Take(dst, src, p.uncached)
-	} else {
-		copy(dst, src) // where that makes the writer's next lap slow, its Copier turns to streaming, which is faster still
-	}
+	cache.Take(dst, p.unread[:len(dst)], p.uncached)
 	if p.unread = p.unread[len(dst):]; len(p.unread) == 0 {
 		p.in.position += uint64(p.recordSize)
 	}
