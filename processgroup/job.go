@@ -3,11 +3,11 @@ package processgroup
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"lccl/backends"
 	"lccl/internal/poll"
+	"lccl/internal/ranks"
 	"lccl/store"
 )
 
@@ -123,14 +123,5 @@ func (j Job) unlessMemberIsLost(ctx context.Context, g *Group, connect func(cont
 
 // lossAmong returns g's failure, in the terms of a group of members, if that is the loss of any of them.
 func (g *Group) lossAmong(members []int) error {
-	fault, ok := errors.AsType[*backends.Fault](g.comm.Err())
-	if !ok || !errors.Is(fault, backends.ErrPeerLost) {
-		return nil
-	}
-	lost := slices.IndexFunc(members, func(r int) bool { return slices.Contains(fault.Ranks, r) })
-	if lost < 0 {
-		return nil
-	}
-	return backends.Faultf(fault.Class, []int{lost},
-		"rank %d, which is rank %d of group %s, is lost there: %s", lost, members[lost], g.name, fault.Detail)
+	return ranks.LossAmong(members, g.comm.Err(), "group "+g.name)
 }

@@ -72,7 +72,7 @@ func (g *Group) connectSubgroup(ctx context.Context, child *Group, members []int
 	g.mu.Lock()
 	made := g.subgroups.made[key]
 	g.subgroups.tried[key]++
-	notes := g.subgroupNotes(s, waiting, child.name, members, made, g.subgroups.tried[key])
+	notes := g.subgroupNotes(s, waiting, key, members, made, g.subgroups.tried[key])
 	g.mu.Unlock()
 
 	name := fmt.Sprintf("%q %d", child.name, made)

@@ -30,12 +30,12 @@ type subgroupNotes struct {
 	failureKey, meetingKey string
 }
 
-// subgroupNotes is for a subgroup that has been made, and tried, so many times.
-func (g *Group) subgroupNotes(s store.Store, waiting waitingNote, name string, members []int, made, tried int) subgroupNotes {
+// subgroupNotes is for the subgroup with that [subgroupKey], which has been made, and tried, so many times.
+func (g *Group) subgroupNotes(s store.Store, waiting waitingNote, key string, members []int, made, tried int) subgroupNotes {
 	if s != nil {
 		s = store.ForMeeting("lccl/"+g.roster.name+"/", s)
 	}
-	keyOf := func(count int) string { return digestOf(fmt.Appendf(nil, "%q %v %d", name, members, count)) }
+	keyOf := func(count int) string { return digestOf(fmt.Appendf(nil, "%s %d", key, count)) }
 	return subgroupNotes{
 		store: s, waiting: waiting, parent: g, members: members,
 		meetingKey: "meeting/" + keyOf(made), failureKey: "failure/" + keyOf(tried),

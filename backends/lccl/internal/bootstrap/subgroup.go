@@ -2,9 +2,7 @@ package bootstrap
 
 import (
 	"context"
-	"errors"
 	"math/bits"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -77,11 +75,9 @@ func (b *Builder) runMessage(ctx context.Context, start func(*backends.Op) (back
 
 // inChildsTerms explains an error of the parent's. It keeps its class only if it is the loss of a member.
 func (b *Builder) inChildsTerms(err error) error {
-	if fault, ok := errors.AsType[*backends.Fault](err); ok && errors.Is(err, backends.ErrPeerLost) {
-		if lost := slices.IndexFunc(b.members, func(r int) bool { return slices.Contains(fault.Ranks, r) }); lost >= 0 {
-			return backends.Faultf(fault.Class, []int{lost},
-				"rank %d, which is rank %d of the group from which this one is made, is lost there: %s", lost, b.members[lost], fault.Detail)
-		}
+	const parent = "the group from which this one is made"
+	if loss := ranks.LossAmong(b.members, err, parent); loss != nil {
+		return loss
 	}
-	return backends.Faultf(backends.ErrAborted, nil, "the group from which this one is made has failed: %v", err)
+	return backends.Faultf(backends.ErrAborted, nil, "%s has failed: %v", parent, err)
 }
