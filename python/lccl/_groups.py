@@ -22,9 +22,14 @@ def backend_in(group: dist.ProcessGroup, device: torch.device = _CPU) -> Backend
     return as_lccl(group._get_backend(kind))
 
 
+def served_device(group: dist.ProcessGroup) -> torch.device:
+    """Return a kind of device for which the group has lccl. The CPU comes first, and by default."""
+    return next((kind for kind in (_CPU, *group._device_types) if backend_in(group, kind)), _CPU)
+
+
 def any_backend_in(group: dist.ProcessGroup) -> Backend | None:
     """Return the group's lccl backend, whichever kind of device it serves, if it has one."""
-    return next(filter(None, (backend_in(group, kind) for kind in group._device_types)), None)
+    return backend_in(group, served_device(group))
 
 
 def as_lccl(backend: object) -> Backend | None:

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import DebugLevel, Store, get_debug_level, set_d
 from torch.distributed import distributed_c10d as c10d
 
 from lccl._backend import already_made
-from lccl._groups import as_lccl, backend_in, resolve
+from lccl._groups import as_lccl, resolve, served_device
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -82,10 +82,8 @@ def original_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
 
 def _resolve_on_any_device(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup, Backend]:
     known = dist.group.WORLD if group is None else group
-    if isinstance(known, dist.ProcessGroup) and not backend_in(known):
-        for device in known._device_types:
-            if backend_in(known, device):
-                return resolve(group, device)
+    if isinstance(known, dist.ProcessGroup):
+        return resolve(group, served_device(known))
     return resolve(group)
 
 
