@@ -223,20 +223,24 @@ def test_the_processs_limits_and_signals_stay_as_they_were(job):
     assert urgent == [True]
 
 
-@on_ranks(3, over=["shm", "tcp"], init=False, lost=[0])
+@on_ranks(4, over=["shm", "tcp"], init=False, lost=[0])
 def test_a_store_that_has_gone_away(job):
     job.init(store=job.tcp_store())
-    others = dist.new_group([1, 2])
+    others, bystander = dist.new_group([1, 2]), dist.new_group([1, 3])
     job.kill(0)
-    assert_usable(again := dist.new_group([1, 2]))
-    assert_usable(others)
-    for group in (others, again):
-        dist.destroy_process_group(group)
-    if os.environ["LCCL_TRANSPORT"] == "shm":  # On one host, even a failed group will do.
-        assert_usable(dist.new_group([1, 2]))
-    else:
-        with takes(), pytest.raises(dist.DistStoreError, match=r"(?i)store.*(connection|pipe)"):
-            dist.new_group([1, 2])
+    if job.rank != 3:
+        assert_usable(again := dist.new_group([1, 2]))
+        assert_usable(others)
+        for group in (others, again):
+            dist.destroy_process_group(group)
+        if os.environ["LCCL_TRANSPORT"] == "shm":  # On one host, even a failed group will do.
+            assert_usable(dist.new_group([1, 2]))
+        else:
+            gone = pytest.raises(dist.DistStoreError, match=r"(?i)store.*(connection|pipe)")
+            with takes(), gone:
+                dist.new_group([1, 2])
+    if job.rank != 2:
+        assert_usable(bystander)
 
 
 def ip(command):
